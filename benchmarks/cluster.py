@@ -16,6 +16,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from firstfault.agent.cluster import reports
+from firstfault.api import conclude
 from firstfault.events.base import Event, Frame
 from firstfault.events.cluster import NodeLost
 from firstfault.events.failure import Error, Exited, Raised
@@ -24,12 +26,10 @@ from firstfault.events.logged import Progress, Setting
 from firstfault.events.machine import RankUsage, Sample
 from firstfault.events.stall import ProcessState, Snapshot, packed
 from firstfault.events.witnessed import Collective, Group, Joined, Parted, Thread
-from firstfault.inquiry import conclude
-from firstfault.launch.cluster import messages
-from firstfault.launch.cluster.messages import Report
 from firstfault.record import peers
+from firstfault.rendezvous import messages
+from firstfault.rendezvous.messages import Report
 from firstfault.report.text import render
-from firstfault.session.cluster import reports
 from firstfault.verdict import Verdict
 
 RANKS_PER_NODE = 8

@@ -6,8 +6,8 @@ and should not pay for what they do not call.
 
 TYPE_CHECKING = False  # `typing` alone takes longer to import than the rest of this file
 if TYPE_CHECKING:
+    from firstfault.api import explain
     from firstfault.errors import FirstfaultError, InputError, UsageError
-    from firstfault.inquiry import explain
     from firstfault.verdict import Attempt, Cause, Consequence, Evidence, Location, Verdict
     from firstfault.version import __version__
 
@@ -30,7 +30,7 @@ _HOMES = {
     **dict.fromkeys(("Attempt", "Cause", "Consequence", "Evidence", "Location", "Verdict"), "verdict"),
     **dict.fromkeys(("FirstfaultError", "InputError", "UsageError"), "errors"),
     "__version__": "version",
-    "explain": "inquiry",
+    "explain": "api",
 }
 
 

@@ -11,8 +11,8 @@ from striking import SIGNALS, ends_job
 
 from jobs import wait_until
 
-_OUR_FRAME = re.compile(r'File "[^"]*/firstfault/(?!launch/preload/server)|server\.py", line.*\n(    .*\n)*\S')
-_INSIDE_A_RANK = re.compile(r"/firstfault/(witness/|launch/preload/server\.py)")
+_OUR_FRAME = re.compile(r'File "[^"]*/firstfault/(?!process/fork_server/server)|server\.py", line.*\n(    .*\n)*\S')
+_INSIDE_A_RANK = re.compile(r"/firstfault/(witness/inject/|process/fork_server/server\.py)")
 _OUR_BUG = re.compile(r"warning: (our .* failed|witness:).*")
 _DROPPED = re.compile(r"([\d.]+) (B|KiB|MiB) of the job's output was dropped")
 _UNITS = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20}

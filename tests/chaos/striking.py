@@ -6,7 +6,7 @@ import shutil
 import signal
 import time
 
-from firstfault.launch.processes import send
+from firstfault.process.children import send
 
 TIMEOUT = 120
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "terminate": signal.SIGTERM, "interrupt": signal.SIGINT}

@@ -8,9 +8,9 @@ import time
 
 import pytest
 
-from firstfault.launch.cluster import messages
-from firstfault.launch.cluster.link import Link
-from firstfault.launch.cluster.messages import Resume, Say
+from firstfault.rendezvous import messages
+from firstfault.rendezvous.link import Link
+from firstfault.rendezvous.messages import Resume, Say
 from jobs import TIMEOUT, wait_until
 
 

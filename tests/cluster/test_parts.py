@@ -6,17 +6,18 @@ from pathlib import Path
 
 import pytest
 
+from firstfault.agent.cluster import reports
 from firstfault.diagnose import catalogue
 from firstfault.diagnose.judge import judge
 from firstfault.events.cluster import Clock, NodeLost, SchedulerStop, WrongInterface
 from firstfault.events.failure import Error, Exited, Raised
 from firstfault.events.job import Ended, Launched, Signalled, Stopping
 from firstfault.events.logged import Message
-from firstfault.launch.cluster import attendance, messages, schedulers
-from firstfault.launch.cluster.meeting import Plan
-from firstfault.launch.cluster.messages import Node
+from firstfault.launchers import schedulers
 from firstfault.record import codec, peers
-from firstfault.session.cluster import reports
+from firstfault.rendezvous import attendance, messages
+from firstfault.rendezvous.meeting import Plan
+from firstfault.rendezvous.messages import Node
 
 NOW = 1_700_000_000.0
 RAISED = Raised(error=Error("KeyError", "'label'"), fate="fatal", rank=0, host="a", source="witness", time=NOW)
@@ -162,7 +163,7 @@ def test_one_node_loads_nothing_of_the_cluster(jobs, arguments):
     job = jobs.run(*arguments.split(), jobs.script(""), env={"PYTHONPROFILEIMPORTTIME": "1"})
 
     assert job.code == 0
-    assert "firstfault.session.session" in job.err
+    assert "firstfault.agent.main" in job.err
     assert "launch.cluster" not in job.err and "session.cluster" not in job.err
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import firstfault
+from firstfault.agent.monitors.flight import Dumps, flight_environment
 from firstfault.events.machine import Unreadable
 from firstfault.logs.flight import is_dump, read_dumps
-from firstfault.session.flight import Dumps, flight_environment
 
 DUMPS = Path(__file__).with_name("dumps")
 PICKLES = sorted(DUMPS.glob("trace_rank_*"))

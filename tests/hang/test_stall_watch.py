@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from firstfault.agent.monitors import stall
+from firstfault.agent.options import Options
 from firstfault.events.stall import Resumed, Snapshot
-from firstfault.session import stall
-from firstfault.session.options import Options
 from hang.states import (
     ALL_REDUCE,
     INDUCTOR,

@@ -1,6 +1,6 @@
 import threading
 
-from firstfault.session.errand import Budget, Errand
+from firstfault.agent.monitors.poller import Budget, Errand
 
 
 def test_a_reading_that_blocks_holds_up_nobody_and_is_not_started_twice():

@@ -6,14 +6,14 @@ from types import SimpleNamespace as Record
 import pynvml
 import pytest
 
+from firstfault.agent.monitors import sensors
+from firstfault.agent.monitors.api import Rank
+from firstfault.agent.options import Options
 from firstfault.events.machine import GpuFault, Sample, Unreadable
 from firstfault.host import gpus
 from firstfault.host.devices import Device, assigned, environment_of
 from firstfault.host.gpus import GpuRank, Gpus, RankGpu
 from firstfault.host.nvml import NvmlError
-from firstfault.session import sensors
-from firstfault.session.live import Rank
-from firstfault.session.options import Options
 from jobs import wait_until
 
 GIB = 1 << 30

@@ -3,11 +3,11 @@
 import os
 from types import SimpleNamespace
 
+from firstfault.agent.monitors import leaks, poller
+from firstfault.agent.monitors.api import Rank
+from firstfault.agent.options import Options
 from firstfault.events.machine import RankUsage, Sample
 from firstfault.events.witnessed import Answer, Group
-from firstfault.session import errand, outlook
-from firstfault.session.live import Rank
-from firstfault.session.options import Options
 
 LIMIT = 32 << 30
 LENGTH = 1500
@@ -17,8 +17,8 @@ def warnings(monkeypatch, collectives):
     """The shares of a leak's time at which it is announced, given the count of collectives at each second."""
     now, samples, said = 1.0, [], []
     clock = SimpleNamespace(time=lambda: now, monotonic=lambda: now, thread_time=lambda: 0.0)
-    monkeypatch.setattr(outlook, "time", clock)
-    monkeypatch.setattr(errand, "time", clock)
+    monkeypatch.setattr(leaks, "time", clock)
+    monkeypatch.setattr(poller, "time", clock)
     live = SimpleNamespace(
         options=Options(),
         world_size=2,
@@ -27,7 +27,7 @@ def warnings(monkeypatch, collectives):
         probe=lambda pids, _: {pid: Answer(groups=collectives(int(now))) for pid in pids},
         notify=lambda _: said.append(round(now / LENGTH, 1)),
     )
-    watcher = outlook.Outlook(live)
+    watcher = leaks.Outlook(live)
     while (now := now + 15) < LENGTH:
         used = int(LIMIT * now / LENGTH)
         samples.append(Sample(time=now, ranks=(RankUsage(rank=0, memory=used),), memory_used=used, memory_limit=LIMIT))

@@ -40,7 +40,7 @@ FAULTS = {"exception": "{}['weight']", "native-crash": "ctypes.string_at(8, 64)"
 ON_AN_OLD_KERNEL = [
     "python",
     "-c",
-    "import sys, firstfault.cli, firstfault.launch.kernel as kernel;"
+    "import sys, firstfault.cli, firstfault.process.kernel as kernel;"
     "kernel.exit_code_of = lambda *_: None; sys.exit(firstfault.cli.main())",
 ]
 

@@ -28,12 +28,12 @@ sys.exit(main(sys.argv[2:]))
 @pytest.mark.parametrize(
     "part",
     [
-        "firstfault.session.sensors:Sensors.tick",
-        "firstfault.session.stall:StallWatch.collect",
-        "firstfault.session.status:Status.start",
-        "firstfault.launch.witness_hub:WitnessHub.environment",
-        "firstfault.session.observer:Observer.witnessed",
-        "firstfault.inquiry:conclude",
+        "firstfault.agent.monitors.sensors:Sensors.tick",
+        "firstfault.agent.monitors.stall:StallWatch.collect",
+        "firstfault.agent.monitors.status:Status.start",
+        "firstfault.witness.server:WitnessHub.environment",
+        "firstfault.agent.worker_group:Observer.witnessed",
+        "firstfault.api:conclude",
         "firstfault.report.text:render",
     ],
 )
@@ -47,7 +47,7 @@ def test_a_bug_in(jobs, part):
 
 def test_a_bug_in_anything_that_the_supervisor_is_woken_for(jobs):
     script = jobs.script("ready()\nwait_for('go')")
-    job = jobs.spawn([sys.executable, "-c", BREAK, "firstfault.launch.relay:Relay.resize", "run", script])
+    job = jobs.spawn([sys.executable, "-c", BREAK, "firstfault.process.output.relay:Relay.resize", "run", script])
     job.ready(0)
 
     job.process.send_signal(signal.SIGWINCH)

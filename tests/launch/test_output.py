@@ -69,7 +69,7 @@ def test_an_unfinished_line_shows_at_once_and_holds_no_one_up_for_long(jobs):
 
 
 def test_a_rank_that_ends_does_not_cut_into_the_line_of_another(monkeypatch, tmp_path):
-    from firstfault.launch import console, sink
+    from firstfault.process.output import console, sink
 
     monkeypatch.setattr(console, "SETTLE", 0)
     monkeypatch.setattr(console, "TURN", 3000)
@@ -182,7 +182,7 @@ def test_the_exit_code_survives_closed_and_full_streams(jobs, redirection):
 
 
 def test_a_stopped_reader_loses_only_what_does_not_fit_and_that_is_counted(monkeypatch):
-    from firstfault.launch import sink
+    from firstfault.process.output import sink
 
     monkeypatch.setattr(sink, "BUFFER", 200_000)
     monkeypatch.setattr(sink, "PATIENCE", 0.3)
@@ -202,7 +202,7 @@ def test_a_stopped_reader_loses_only_what_does_not_fit_and_that_is_counted(monke
 
 IMPATIENT = """
 import sys
-from firstfault.launch import sink
+from firstfault.process.output import sink
 sink.PATIENCE = 0.3
 from firstfault.cli import main
 sys.exit(main(sys.argv[1:]))
@@ -270,7 +270,7 @@ def test_nothing_is_lost_to_a_disk_that_is_full_for_a_while(jobs):
 
 
 def test_no_line_is_made_of_the_two_sides_of_a_gap(monkeypatch):
-    from firstfault.launch import sink
+    from firstfault.process.output import sink
 
     monkeypatch.setattr(sink, "BUFFER", 100_000)
     monkeypatch.setattr(sink, "PATIENCE", 0)

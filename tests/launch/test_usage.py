@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from firstfault.errors import UsageError
-from firstfault.launch import devices, interpreter
-from firstfault.launch.job import Placement
-from firstfault.launch.numa import Topology
-from firstfault.launch.torch_job import TorchJob, TorchSpec
+from firstfault.launchers import devices, interpreter
+from firstfault.launchers.numa import Topology
+from firstfault.launchers.spec import Placement
+from firstfault.launchers.torchrun import TorchJob, TorchSpec
 
 SHOW = "import json\nprint(json.dumps({'argv': sys.argv[1:], **os.environ}))"
 

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from firstfault.session import alerts
-from firstfault.session.options import Options
+from firstfault.agent import alerts
+from firstfault.agent.options import Options
 from firstfault.verdict import Verdict
 from report.samples import TOKEN, failed, saying
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import firstfault
-from firstfault import inquiry
+from firstfault import api
 from firstfault.events.failure import Exited
 from firstfault.events.job import Ended, Launched, Output, RankStarted
 from report.samples import TOKEN, traceback_log
@@ -56,7 +56,7 @@ def test_every_public_name_resolves_and_no_other_does():
 def test_what_a_rank_printed_is_read_with_its_rank_host_and_attempt():
     printed = traceback_log().replace("[rank2]: ", "")
     output = Output(text=printed, source="rank1.log", rank=1, host="node-a", attempt=1)
-    cause = inquiry.conclude([*attempt(0, -11), *attempt(1, 1), output], "en").cause
+    cause = api.conclude([*attempt(0, -11), *attempt(1, 1), output], "en").cause
     assert (cause.family, cause.rank, cause.host) == ("exception", 1, "node-a")
     assert (cause.evidence[0].source, cause.evidence[0].line) == ("rank1.log", 6)
 

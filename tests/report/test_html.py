@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from firstfault import inquiry
+from firstfault import api
 from firstfault.report.html import page as html
 from firstfault.verdict import Verdict
 from jobs import missing
@@ -107,7 +107,7 @@ def test_markup_anywhere_in_the_input_stays_text(show):
 def test_a_log_without_times_goes_by_line_and_is_shown_around_the_quote(show, tmp_path):
     log = tmp_path / "job.log"
     log.write_text(traceback_log(MARKUP))
-    found = inquiry.investigate([str(log)], "en")
+    found = api.investigate([str(log)], "en")
     page = show(html.render(found.verdict, found.events, "en", logs=found.logs))
     assert page.locator(".steps .fault .when").inner_text() == "line 6"
     assert page.locator("#log tr.fault td").all_inner_texts() == [f"[rank2]: KeyError: {MARKUP}"]

@@ -12,7 +12,7 @@ import pytest
 
 from firstfault.events.failure import Raised
 from firstfault.events.witnessed import Hello
-from firstfault.launch.witness_hub import WitnessHub
+from firstfault.witness.server import WitnessHub
 from jobs import JOB_PYTHON, find_python
 
 PATIENCE = 120

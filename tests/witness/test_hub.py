@@ -9,7 +9,7 @@ import pytest
 
 from firstfault.events.failure import Crashed
 from firstfault.events.witnessed import Hello
-from firstfault.launch.witness_hub import FOLDER, WitnessHub
+from firstfault.witness.server import FOLDER, WitnessHub
 
 SEGFAULT = "import ctypes, os\ndef 读取():\n    ctypes.string_at(8, 64)  # FAULT\n"
 

@@ -83,7 +83,7 @@ def sleeping_for_good(thread):
 
 @pytest.fixture
 def look(monkeypatch, watchdog):
-    monkeypatch.syspath_prepend(Path(firstfault.__file__).with_name("witness"))
+    monkeypatch.syspath_prepend(Path(firstfault.__file__).with_name("witness") / "inject")
     groups = importlib.import_module("_firstfault_witness.groups")
     monkeypatch.setattr(groups, "_WATCHDOG_ROUND", 1)  # a busy machine may hold ours up
 

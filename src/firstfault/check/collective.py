@@ -11,7 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from firstfault import inquiry, units
+from firstfault import api, units
+from firstfault.agent.options import Options
 from firstfault.check import advice, nodes
 from firstfault.check.framework import PAYLOAD
 from firstfault.check.limits import Child
@@ -21,7 +22,6 @@ from firstfault.checklist import Item
 from firstfault.errors import InputError
 from firstfault.language import tr
 from firstfault.record import reading
-from firstfault.session.options import Options
 from firstfault.verdict import Cause
 
 _NOTICE = "firstfault: "
@@ -110,7 +110,7 @@ class AllReduce:
 
     def _cause(self) -> Cause | None:
         with contextlib.suppress(InputError):  # a launch that was refused leaves no record
-            return inquiry.conclude(reading.load(self._folder / "run"), self._plan.lang).cause
+            return api.conclude(reading.load(self._folder / "run"), self._plan.lang).cause
         return None
 
     def _failure(self, progress: list[Progress], *, overdue: bool) -> Item:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from firstfault import inquiry, units
+from firstfault import api, units
 from firstfault.check import advice, cuda
 from firstfault.check.cuda import Facts
 from firstfault.check.gpus import Survey
@@ -87,7 +87,7 @@ class Probe:
             Output(text=output, source="stderr", rank=0),
             Exited(code=code, rank=0),
         )
-        cause = inquiry.conclude(events, lang).cause
+        cause = api.conclude(events, lang).cause
         assert cause is not None, "a process that exits non-zero has failed"
         what = cause.summary.replace("rank 0", "Python", 1)
         item = advice.failure(stage, name, tr(lang, f"{doing} failed: {what}", f"{doing}失败：{what}"), cause)

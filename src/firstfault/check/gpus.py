@@ -15,7 +15,7 @@ from firstfault.host import devices
 from firstfault.host.devices import Device
 from firstfault.host.nvml import Driver, NvmlError, load_nvml
 from firstfault.language import Lang, tr
-from firstfault.launch.devices import gpu_files, listed
+from firstfault.launchers.devices import gpu_files, listed
 
 PCI = "/sys/bus/pci/devices"
 _HELD_SHARE = 0.1  # the driver's own reserve and a desktop stay below this

@@ -15,10 +15,10 @@ from firstfault.check import interfaces
 from firstfault.check.limits import within
 from firstfault.check.plan import Plan
 from firstfault.checklist import Item
+from firstfault.host import addresses
 from firstfault.host.interfaces import GLOO, NCCL, chosen
 from firstfault.language import Lang, tr
-from firstfault.launch.cluster import addresses
-from firstfault.launch.ports import reserve
+from firstfault.launchers.ports import reserve
 
 _USUAL_PORT = 29500  # the default of torch.distributed.launch, DeepSpeed and accelerate
 _LONGEST_LOOKUP = 10.0

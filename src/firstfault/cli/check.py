@@ -17,8 +17,8 @@ from firstfault.cli.own_flags import add_own
 from firstfault.cli.reporting import emit
 from firstfault.errors import UsageError
 from firstfault.language import default_lang
-from firstfault.launch.interpreter import choose_python
-from firstfault.launch.ports import split_endpoint
+from firstfault.launchers.interpreter import choose_python
+from firstfault.launchers.ports import split_endpoint
 from firstfault.report import checklist, plain, safe
 from firstfault.report.text import terminal
 

@@ -7,10 +7,10 @@ import os
 import sys
 from pathlib import Path
 
+from firstfault.api import Inquiry, investigate
 from firstfault.cli import reporting
 from firstfault.cli.parser import Parser
 from firstfault.errors import UsageError
-from firstfault.inquiry import Inquiry, investigate
 from firstfault.language import tr
 from firstfault.report import plain, text
 from firstfault.report.progress import reading_bar

@@ -6,13 +6,13 @@ import argparse
 import os
 from typing import TYPE_CHECKING
 
+from firstfault.agent.options import Options
 from firstfault.cli.flags import Convert, JobParser, one_of, path_list, seconds
 from firstfault.language import default_lang
-from firstfault.launch.job import Policy
-from firstfault.session.options import Options
+from firstfault.launchers.spec import Policy
 
 if TYPE_CHECKING:
-    from firstfault.launch.cluster.schedulers import Allocation
+    from firstfault.launchers.schedulers import Allocation
 
 
 def add_own(parser: JobParser, name: str, metavar: str | None, help: str, convert: Convert | None = None) -> None:
@@ -58,7 +58,7 @@ def allocation(size: tuple[int, int] | None) -> Allocation | None:
     """This node's place, if a scheduler has started one of several launchers here."""
     if os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1" and not (size and "JOB_COMPLETION_INDEX" in os.environ):
         return None
-    from firstfault.launch.cluster import schedulers
+    from firstfault.launchers import schedulers
 
     return schedulers.allocation(size)
 

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import msgspec
 
+from firstfault.agent.main import launch
 from firstfault.check import quick
 from firstfault.cli import paddle_flags
 from firstfault.cli.flags import JobParser
 from firstfault.cli.own_flags import add_launching, add_shared, add_shutdown_timeout, options_from, policy_from
 from firstfault.errors import UsageError
 from firstfault.language import Lang, tr
-from firstfault.launch import devices
-from firstfault.launch.devices import Devices
-from firstfault.launch.interpreter import choose_python, require_program, require_script
-from firstfault.launch.paddle_job import PaddleJob, PaddleSpec
-from firstfault.session import session
+from firstfault.launchers import devices
+from firstfault.launchers.devices import Devices
+from firstfault.launchers.interpreter import choose_python, require_program, require_script
+from firstfault.launchers.paddle import PaddleJob, PaddleSpec
 
 _USE_WATCH = "use `firstfault watch -- python -m paddle.distributed.launch ...`"
 
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
     options = options_from(args)
     job, idle = _job(args), list(_warnings(parser, args, options.lang))
     warnings = quick.warnings(options.lang, idle, ranks=job.spec.workers, nodes=job.spec.meeting.max_nodes)
-    return session.launch(job, options, warnings)
+    return launch(job, options, warnings)
 
 
 def _job(args: argparse.Namespace) -> PaddleJob:
@@ -51,7 +51,7 @@ def _job(args: argparse.Namespace) -> PaddleJob:
     roles = paddle_flags.roles(args, spec.meeting)
     if not roles and args.run_mode != "rpc":
         return PaddleJob(spec)
-    from firstfault.launch.paddle_roles import RpcJob, ServerJob
+    from firstfault.launchers.paddle_roles import RpcJob, ServerJob
 
     return ServerJob(spec, roles) if roles else RpcJob(spec)
 

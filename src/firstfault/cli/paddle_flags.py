@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from firstfault.cli.flags import JobParser, boolean, listing, node_range, port, seconds, whole
 from firstfault.cli.own_flags import allocation
 from firstfault.errors import UsageError
-from firstfault.launch.paddle_job import Cluster
-from firstfault.launch.ports import split_endpoint
+from firstfault.launchers.paddle import Cluster
+from firstfault.launchers.ports import split_endpoint
 
 if TYPE_CHECKING:
-    from firstfault.launch.cluster.schedulers import Allocation
-    from firstfault.launch.paddle_roles import Roles
+    from firstfault.launchers.paddle_roles import Roles
+    from firstfault.launchers.schedulers import Allocation
 
 # The search loop, and the launcher of Paddle 2.2 and before, which the stock one falls back on.
 STOCK_ONLY = (
@@ -99,7 +99,7 @@ def roles(args: argparse.Namespace, cluster: Cluster) -> Roles | None:
     """None unless it is a parameter-server job."""
     if not (args.servers or args.trainers or args.server_num or args.trainer_num or args.run_mode == "ps"):
         return None
-    from firstfault.launch.paddle_roles import Roles
+    from firstfault.launchers.paddle_roles import Roles
 
     if not _listed_hosts(args):
         return Roles(servers=args.server_num or 1, trainers=args.trainer_num or 1, with_gloo=args.with_gloo)
@@ -138,7 +138,7 @@ def _among(given: Cluster, hosts: tuple[str, ...], port: int, flag: str) -> Clus
     """The nodes meet at a port of the first host, which is left to the workers afterwards."""
     rank = 0 if len(hosts) == 1 else given.node_rank
     if rank is None:
-        from firstfault.launch.cluster.addresses import own_index
+        from firstfault.host.addresses import own_index
 
         rank = own_index(hosts, given.host, flag)
     host, count = hosts[min(rank, len(hosts) - 1)], len(hosts)

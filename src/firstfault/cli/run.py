@@ -6,18 +6,18 @@ import argparse
 import os
 from collections.abc import Iterator
 
+from firstfault.agent.main import launch
 from firstfault.check import quick
 from firstfault.cli import torch_flags
 from firstfault.cli.flags import JobParser, listing
 from firstfault.cli.own_flags import add_launching, add_own, add_shared, options_from
 from firstfault.errors import UsageError
 from firstfault.language import Lang, tr
-from firstfault.launch import devices
-from firstfault.launch.interpreter import choose_python, has_torch_before, require_program, require_script
-from firstfault.launch.job import Policy, Preload
-from firstfault.launch.torch_job import TorchJob, TorchSpec
-from firstfault.launch.torch_logs import LogSpec
-from firstfault.session import session
+from firstfault.launchers import devices
+from firstfault.launchers.interpreter import choose_python, has_torch_before, require_program, require_script
+from firstfault.launchers.spec import Policy, Preload
+from firstfault.launchers.torchrun import TorchJob, TorchSpec
+from firstfault.launchers.torchrun_logs import LogSpec
 
 _RUN_PATH = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 _AGENT_VARIABLES = (
@@ -46,7 +46,7 @@ def main(argv: list[str]) -> int:
     spec = _spec(args)
     idle = list(_without_effect(args, options.lang))
     warnings = quick.warnings(options.lang, idle, ranks=spec.workers, nodes=spec.rendezvous.max_nodes)
-    return session.launch(TorchJob(spec), options, warnings, _preload(args, spec))
+    return launch(TorchJob(spec), options, warnings, _preload(args, spec))
 
 
 def _preload(args: argparse.Namespace, spec: TorchSpec) -> Preload | None:
@@ -68,7 +68,7 @@ def _spec(args: argparse.Namespace) -> TorchSpec:
     workers = _workers(args, python)
     cpus = []
     if args.numa_binding:
-        from firstfault.launch import numa
+        from firstfault.launchers import numa
 
         cpus = numa.bind(python, args.numa_binding, workers)
     local_rank = []

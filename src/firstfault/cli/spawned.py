@@ -8,13 +8,13 @@ import sys
 
 import msgspec
 
+from firstfault.agent.context import Context
+from firstfault.agent.workers.spawned import SpawnedRanks
 from firstfault.check import quick
 from firstfault.cli.flags import JobParser
 from firstfault.cli.own_flags import add_shared, add_shutdown_timeout, options_from, policy_from
 from firstfault.errors import FirstfaultError
-from firstfault.launch.console import open_standard_descriptors
-from firstfault.session.context import Context
-from firstfault.session.spawned import SpawnedRanks
+from firstfault.process.output.console import open_standard_descriptors
 
 
 def main(channel: socket.socket) -> None:

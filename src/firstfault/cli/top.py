@@ -13,7 +13,7 @@ from firstfault.cli.parser import Parser
 from firstfault.errors import InputError
 from firstfault.language import default_lang
 from firstfault.record import reading
-from firstfault.session import top
+from firstfault.report import top
 
 _FORMATS = ("text", "json")
 _PIPE_WIDTH = 160

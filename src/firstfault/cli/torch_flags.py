@@ -14,13 +14,13 @@ from msgspec.structs import replace
 from firstfault.cli.flags import Convert, JobParser, listing, node_range, one_of, port, seconds, whole
 from firstfault.cli.own_flags import allocation
 from firstfault.errors import UsageError
-from firstfault.launch.job import STOP_SIGNALS
-from firstfault.launch.ports import split_endpoint
-from firstfault.launch.torch_job import Rendezvous
-from firstfault.launch.torch_logs import Streams
+from firstfault.launchers.ports import split_endpoint
+from firstfault.launchers.spec import STOP_SIGNALS
+from firstfault.launchers.torchrun import Rendezvous
+from firstfault.launchers.torchrun_logs import Streams
 
 if TYPE_CHECKING:
-    from firstfault.launch.cluster.schedulers import Allocation
+    from firstfault.launchers.schedulers import Allocation
 
 
 def add(parser: JobParser) -> None:

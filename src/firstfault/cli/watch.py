@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from firstfault.agent.main import watch
 from firstfault.check import quick
 from firstfault.cli.flags import JobParser
 from firstfault.cli.own_flags import add_shared, add_shutdown_timeout, options_from, policy_from
-from firstfault.launch.interpreter import require_program
-from firstfault.session import session
+from firstfault.launchers.interpreter import require_program
 
 
 def main(argv: list[str]) -> int:
@@ -23,4 +23,4 @@ def main(argv: list[str]) -> int:
         parser.error("no command was given after --")
     require_program(args.rest[0])
     options = options_from(args)
-    return session.watch(tuple(args.rest), options, policy_from(args), quick.warnings(options.lang))
+    return watch(tuple(args.rest), options, policy_from(args), quick.warnings(options.lang))

@@ -41,7 +41,7 @@ def attach(error: Exception, answer: object, *, report: bool = False) -> None:
 
 
 def _explain(error: Exception) -> Verdict:
+    from firstfault.api import conclude
     from firstfault.events.job import Output
-    from firstfault.inquiry import conclude
 
     return conclude([Output(text="".join(traceback.format_exception(error)), source="traceback")], default_lang())

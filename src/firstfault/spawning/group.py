@@ -93,7 +93,7 @@ class _Witnessed:
 
     def __call__(self, *arguments: object) -> object:
         os.environ.update(self._variables)
-        sys.path.append(folder := str(Path(__file__).parent.parent / "witness"))
+        sys.path.append(folder := str(Path(__file__).parent.parent / "witness" / "inject"))
         try:
             __import__("_firstfault_witness").start()
         except Exception as error:

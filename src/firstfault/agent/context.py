@@ -1,0 +1,124 @@
+"""What the supervisor keeps from the first attempt to the last."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Callable, Collection
+from functools import partial
+
+from firstfault.agent.monitors.flight import flight_environment
+from firstfault.agent.notices import Voice
+from firstfault.agent.options import Options
+from firstfault.events.base import Event
+from firstfault.events.job import Signalled
+from firstfault.host.processes import is_stopped
+from firstfault.launchers.spec import Policy, Worker
+from firstfault.process import children
+from firstfault.process.event_loop import Inbox, Signals
+from firstfault.process.guard import PASSED_ON
+from firstfault.process.output.relay import Relay
+from firstfault.record.recorder import Recorder
+from firstfault.witness.server import WitnessHub
+
+
+class Listener:
+    """Whoever runs the current attempt. Called on the main thread."""
+
+    def witnessed(self, event: Event) -> None:
+        """A witness reported; the event has a pid but no rank yet."""
+
+    def reaped(self, pid: int, code: int) -> None:
+        """A worker or an adopted orphan ended."""
+
+    def pass_on(self, number: int) -> None:
+        """We got a signal that is meant for the job."""
+
+
+class Context:
+    def __init__(self, options: Options, policy: Policy) -> None:
+        self.options = options
+        self.policy = policy
+        self.voice = Voice(options.lang)
+        self.inbox = Inbox(partial(self.voice.harmless, "supervisor"))
+        self.recorder = Recorder(options.run_dir, self.voice.cannot_write)
+        self.relay = Relay(self.voice.console, self.voice.cannot_write)
+        self.hub = WitnessHub(self._hear_witness, debug=options.debug, warn=self.voice.warn)
+        self.listener = Listener()
+        self.spared: set[int] = set()  # our own side processes, which outlive an attempt
+        self._waking: set[int] = set()
+        self.signalled: Signalled | None = None  # the first signal that ends the job
+        self.orphaned = False  # the launcher was killed
+        self.hurried = False  # Ctrl-C was pressed twice
+        self.shares_console = bool(self.recorder.header.job)  # with the other tasks of an `srun` or `mpirun`
+        self.echoes = False  # another launcher speaks for the job
+        self.parting: Callable[[], object] = lambda: None  # called after our last words
+
+    def listen_for_signals(self, lifeline: int, handled: Collection[int]) -> None:
+        Signals(self.inbox, lifeline, handled, self._hear_signal, self._hear_orphaned)
+
+    @property
+    def told_to_stop(self) -> bool:
+        return self.signalled is not None or self.orphaned
+
+    def witnessed_environment(self, worker: Worker) -> dict[str, str]:
+        """The worker's own, with what our witness and NCCL's Flight Recorder need."""
+        environment = dict(worker.environment)
+        with self.voice.harmless("witness"):
+            environment |= self.hub.environment(worker.environment)
+            if self.recorder.part:
+                environment |= flight_environment(str(self.recorder.part), worker.environment)
+        return environment
+
+    def wait_until(self, done: Callable[[], object], timeout: float | None = None, poll: float | None = None) -> bool:
+        """Act on whatever happens meanwhile. `poll` is for a condition whose change would not wake us."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        self.catch_up()
+        while not done():
+            left = None if deadline is None else deadline - time.monotonic()
+            if left is not None and left <= 0:
+                return False
+            self.catch_up(min((wait for wait in (left, poll) if wait is not None), default=None))
+        return True
+
+    def catch_up(self, timeout: float | None = 0) -> None:
+        self.inbox.wait(timeout)
+        for pid, code in children.reap():
+            self.spared.discard(pid)  # its number may come again, as a process of the job
+            self.listener.reaped(pid, code)
+        self._wake_side_processes()
+
+    def hear_witnesses_out(self) -> None:
+        """Take in all that the witnesses have written so far."""
+        self.hub.drain(1.0)
+        self.catch_up()
+
+    def _wake_side_processes(self) -> None:
+        """One that was stopped would hold the job up. Not at once: a scheduler may be about to suspend us too."""
+        for pid in set(filter(is_stopped, self.spared)) - self._waking:
+            self._waking.add(pid)
+            self.inbox.later(1.0, partial(self._wake, pid))
+
+    def _wake(self, pid: int) -> None:
+        self._waking.discard(pid)
+        children.send(self.spared & {pid}, signal.SIGCONT)
+
+    def _hear_witness(self, event: Event) -> None:
+        self.inbox.post(partial(self._tell_listener, event))
+
+    def _tell_listener(self, event: Event) -> None:
+        with self.voice.harmless("witness"):
+            self.listener.witnessed(event)
+
+    def _hear_signal(self, event: Signalled) -> None:
+        if event.signal == signal.SIGWINCH:
+            self.relay.resize()
+        elif event.signal in PASSED_ON:
+            self.listener.pass_on(event.signal)
+        elif self.signalled is None:
+            self.signalled = event
+        elif event.signal == signal.SIGINT:  # schedulers repeat SIGTERM, which must not cut a checkpoint short
+            self.hurried = True
+
+    def _hear_orphaned(self) -> None:
+        self.orphaned = True

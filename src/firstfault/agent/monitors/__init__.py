@@ -1,0 +1,1 @@
+"""What watches a running attempt, each on a thread of its own."""

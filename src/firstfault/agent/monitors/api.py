@@ -1,0 +1,78 @@
+"""What a monitor may know of a running attempt, and may do about it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from firstfault.agent.options import Options
+from firstfault.events.base import Event
+from firstfault.events.machine import Sample
+from firstfault.events.witnessed import Answer
+
+
+class Rank(Struct, frozen=True, kw_only=True):
+    """A rank on this node, as of now."""
+
+    rank: int
+    local_rank: int
+    pid: int
+    alive: bool = True
+    code: int | None = None
+    joined: bool = False  # it has set up its process group
+    leaving: bool = False  # its main thread has ended
+    output_at: float | None = None  # time.monotonic() of its last output; under `watch`, of the command's
+    last_output: str = ""  # its last line; untrusted
+
+
+class Live(Protocol):
+    """Safe to call from any thread."""
+
+    @property
+    def options(self) -> Options: ...
+
+    @property
+    def folder(self) -> str | None:
+        """This node's part of the run folder, if one could be made."""
+
+    @property
+    def world_size(self) -> int | None: ...
+
+    def ranks(self) -> Sequence[Rank]:
+        """Under `watch` this grows as ranks are found; a command with none stands as rank 0."""
+
+    def samples(self) -> Sequence[Sample]:
+        """This attempt's samples on this node, oldest first: the recent ones all, the older ones thinned."""
+
+    def probe(self, pids: Collection[int], timeout: float, *, entries: bool = False) -> dict[int, Answer]:
+        """Ask the witnesses in these processes. One that cannot answer in time is left out."""
+
+    def record(self, event: Event) -> None:
+        """Keep an event, filling in its host, time and attempt. Never blocks or raises."""
+
+    def publish(self, name: str, content: bytes) -> None:
+        """Replace a small file in `folder`. Never blocks or raises."""
+
+    def notify(self, text: str) -> None:
+        """Print `firstfault: text` among the job's output."""
+
+    def stop_hung(self) -> None:
+        """End the attempt because --hang-timeout has passed."""
+
+
+class Monitor(Protocol):
+    """Made for one attempt with its `Live`, and run on a thread of its own. If it raises, it is dropped."""
+
+    def start(self) -> None:
+        """Called first. The ranks may be starting already, so nothing waits for it."""
+
+    def tick(self) -> float:
+        """Look once, and return the seconds until the next look."""
+
+    def collect(self) -> None:
+        """The attempt is about to be stopped: record what will be gone afterwards, within a second or so."""
+
+    def finish(self) -> None:
+        """Every rank has ended: record the last readings."""

@@ -1,0 +1,145 @@
+"""Looking at this node's ranks: cheaply at every tick, or deeply for a Snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec.structs import asdict, replace
+
+from firstfault.agent.monitors.api import Live, Rank
+from firstfault.diagnose.hang.calls import fetching, innermost_call
+from firstfault.events.stall import ProcessState
+from firstfault.events.witnessed import Answer, Thread
+from firstfault.host import activity, stacks
+from firstfault.host.processes import descendants
+
+# Seconds. A witness that has the GIL answers in a millisecond, so these are spent only on one that cannot.
+_GLANCE = 0.3
+_HURRIED = 0.5
+_PATIENT = 2.0
+_SPYING = 3.0
+_MOST_HELPERS = 64  # of one rank
+_MOST_THREADS = 12
+_OUTER_FRAMES, _INNER_FRAMES = 30, 70
+_CANNOT_ANSWER = ("T", "t", "X")
+
+
+class Prober:
+    def __init__(self, live: Live) -> None:
+        self._live = live
+        self._witnessed: set[int] = set()  # pids whose witness has ever answered
+        self._families: dict[int, tuple[list[int], float]] = {}  # a rank's descendants, and their CPU time
+
+    def look(self, deep: bool) -> list[ProcessState]:
+        """A deep look adds recorded collectives, the ranks' descendants, and py-spy where no witness answers."""
+        if not deep:
+            return [self._with_children(state) for state in self._ranks(_GLANCE, entries=False)]
+        ranks = [self._with_children(state) for state in self._ranks(_PATIENT, entries=True)]
+        return [_trimmed(state) for state in self._spied_on([*ranks, *self._helpers(ranks)])]
+
+    def hurried_look(self) -> list[ProcessState]:
+        """What the ranks say at once, for a job that was moving until one of them failed."""
+        return [_trimmed(state) for state in self._ranks(_HURRIED, entries=True)]
+
+    def _ranks(self, timeout: float, *, entries: bool) -> list[ProcessState]:
+        before = self._live.ranks()
+        states = [_from_kernel(rank, deep=entries) for rank in before]
+        # One that is leaving has already sent its last counts, and cannot answer while its interpreter shuts down.
+        leaving = {rank.pid for rank in before if rank.leaving}
+        pids = [state.pid for state in states if state.pid and state.state not in _CANNOT_ANSWER]
+        pids = [pid for pid in pids if pid not in leaving]
+        answers = self._live.probe(pids, timeout, entries=entries) if pids else {}
+        self._witnessed.update(answers)
+        # Output is read last, so that it includes whatever the kernel's counters have counted.
+        now = {rank.pid: rank for rank in self._live.ranks()}
+        return [
+            _with_output(self._with_answer(state, answers), now.get(rank.pid, rank))
+            for state, rank in zip(states, before, strict=True)
+        ]
+
+    def _with_answer(self, state: ProcessState, answers: Mapping[int, Answer]) -> ProcessState:
+        answer = answers.get(state.pid or 0, Answer())
+        return replace(state, **asdict(answer), witnessed=state.pid in self._witnessed)
+
+    def _with_children(self, state: ProcessState) -> ProcessState:
+        """Listing descendants reads all of /proc, so it is done only when those already known have gone idle."""
+        may_wait = innermost_call(state.frames)[0] in ("child", "compile") or not state.witnessed
+        if not (state.pid and may_wait) or state.state == "X":
+            return state
+        family, before = self._families.get(state.pid, ([], 0.0))
+        if not family or activity.total_cpu(family) <= before:
+            family = descendants(state.pid)
+        used = activity.total_cpu(family)
+        self._families[state.pid] = family, used
+        return replace(state, counters=replace(state.counters, children_cpu=used + activity.reaped_cpu(state.pid)))
+
+    def _helpers(self, ranks: Sequence[ProcessState]) -> list[ProcessState]:
+        """Those of ranks that wait for their DataLoader come first, in case py-spy runs out of time."""
+        taken = {state.pid for state in ranks}
+        helpers = [
+            _helper(state, pid)
+            for state in sorted(ranks, key=lambda state: innermost_call(state.frames)[0] != "loader")
+            if state.pid and state.state != "X"
+            for pid in descendants(state.pid)[:_MOST_HELPERS]
+            if pid not in taken
+        ]
+        pids = [helper.pid for helper in helpers if helper.pid and helper.state not in _CANNOT_ANSWER]
+        answers = self._live.probe(pids, _PATIENT / 2) if pids else {}
+        return [replace(self._with_answer(helper, answers), groups=()) for helper in helpers]
+
+    def _spied_on(self, states: Sequence[ProcessState]) -> Iterable[ProcessState]:
+        unread = [state.pid for state in states if state.pid and state.state != "X" and _needs_spy(state)]
+        found = stacks.python_stacks(unread, _SPYING)
+        for state in states:
+            if threads := found.get(state.pid or 0):
+                yield _with_spied(state, threads)
+            else:
+                yield state
+
+
+def _with_spied(state: ProcessState, threads: tuple[Thread, ...]) -> ProcessState:
+    """A witness that holds the GIL itself was only slow to answer."""
+    ours = [thread for thread in threads if not thread.main and "/_firstfault_witness/" in thread.frames[0].file]
+    jobs = tuple(thread for thread in threads if thread not in ours)
+    starved = state.starved or (state.witnessed and any(thread.holds_gil for thread in jobs))
+    return replace(state, threads=jobs, starved=starved and not any(thread.holds_gil for thread in ours))
+
+
+def _needs_spy(state: ProcessState) -> bool:
+    if state.leaving:
+        return False
+    return not state.threads or (state.starved and not any(thread.holds_gil for thread in state.threads))
+
+
+def _from_kernel(rank: Rank, *, deep: bool) -> ProcessState:
+    if not rank.alive:  # its pid may be another process's by now
+        return ProcessState(rank=rank.rank, pid=rank.pid, state="X")
+    letter, counters = activity.kernel_view(rank.pid)
+    wchan = activity.sleeping_in(rank.pid) if deep else ""
+    return ProcessState(rank=rank.rank, pid=rank.pid, state=letter, counters=counters, wchan=wchan)
+
+
+def _with_output(state: ProcessState, rank: Rank) -> ProcessState:
+    """Where another launcher sends a rank's output to a file, only the file is in step with the kernel's counters."""
+    logged = activity.logged_output(rank.pid) if rank.alive else None
+    mark, said = logged or (rank.output_at, rank.last_output[:200])
+    return replace(state, joined=rank.joined, leaving=rank.leaving, output_mark=mark, last_output=said)
+
+
+def _helper(parent: ProcessState, pid: int) -> ProcessState:
+    letter, _ = activity.kernel_view(pid)
+    return ProcessState(rank=parent.rank, pid=pid, helper=True, state=letter, wchan=activity.sleeping_in(pid))
+
+
+def _trimmed(state: ProcessState) -> ProcessState:
+    """A process may have hundreds of threads, and a runaway recursion thousands of frames."""
+    threads = sorted(
+        state.threads, key=lambda thread: (not thread.main, not thread.holds_gil, not fetching(thread.frames))
+    )
+    return replace(state, threads=tuple(map(_shortened, threads[:_MOST_THREADS])))
+
+
+def _shortened(thread: Thread) -> Thread:
+    if len(thread.frames) <= _OUTER_FRAMES + _INNER_FRAMES:
+        return thread
+    return replace(thread, frames=thread.frames[:_OUTER_FRAMES] + thread.frames[-_INNER_FRAMES:])

@@ -1,0 +1,172 @@
+"""The monitor that notices a job standing still, says who waits for whom, and ends it only after --hang-timeout."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from firstfault import units
+from firstfault.agent.monitors.api import Live
+from firstfault.agent.monitors.flight import Dumps
+from firstfault.agent.monitors.probing import Prober
+from firstfault.diagnose.hang import standstill, words
+from firstfault.diagnose.hang.calls import innermost_call
+from firstfault.diagnose.hang.progress import Change, Tracker
+from firstfault.diagnose.hang.straggler import Straggler, Stragglers
+from firstfault.events.stall import ProcessState, Resumed, Snapshot, packed
+from firstfault.language import tr
+
+Look = Callable[[bool], Sequence[ProcessState]]  # the states of the ranks; if told to look deeply, of their helpers too
+
+_LOOKS_PER_THRESHOLD = 10
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 3.0
+# A loop that spends nine tenths of its time on one line is seen elsewhere in one of 40 looks, 98 times in 100.
+_BURST_LOOKS, _BURST_SECONDS, _BURST_PAUSE = 40, 1.5, 0.02
+_SUSPENDED = 5.0  # seconds late, past which we were not running ourselves, as when a scheduler suspends the job
+
+
+class StallWatch:
+    """Decides from what `look` returns and nothing else, so that one node can watch for all."""
+
+    def __init__(self, live: Live, look: Look | None = None) -> None:
+        self._live = live
+        self._prober = Prober(live)
+        self._look = look or self._prober.look
+        self._dumps = Dumps(live.folder)
+        self._tracker = Tracker()
+        self._last_alive: dict[int, ProcessState] = {}
+        self._stragglers = Stragglers()
+        options = live.options
+        self._threshold = min(options.stall_after, options.hang_timeout or options.stall_after)
+        self._pause = min(max(self._threshold / _LOOKS_PER_THRESHOLD, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        self._looked_at = time.monotonic()
+        self._quiet = 0.0  # seconds since the last progress
+        self._still_lately = False  # at the last look, not counting ranks that have ended since
+        self._reported: float | None = None  # when the stall that we announced began
+        self._stopped = False  # by us, with the evidence already recorded
+        self._ending = False
+
+    def start(self) -> None:
+        self._looked_at = time.monotonic()
+
+    def tick(self) -> float:
+        if self._ending:
+            return _LONGEST_PAUSE
+        change = self._note(self._look(False))
+        if straggler := self._stragglers.update(self._tracker.states, change.moved):
+            self._name(straggler)
+        if self._quiet and (self._must_report() or self._must_stop()) and (states := self._confirmed(change)):
+            self._act(states)
+        return self._pause
+
+    def collect(self) -> None:
+        self._ending = True
+        if not self._stopped:
+            states = self._prober.look(True) if self._was_still() else self._prober.hurried_look()
+            self._record([self._as_last_seen(state) for state in states])
+        self._dumps.let_finish(expected=len(self._live.ranks()))
+        self._record_dumps()
+
+    def finish(self) -> None:
+        self._record_dumps()
+        if not self._ending and not any(rank.code for rank in self._live.ranks()):
+            self._resume()
+
+    def _note(self, states: Sequence[ProcessState]) -> Change:
+        now = time.monotonic()
+        seconds, self._looked_at = min(now - self._looked_at, self._pause + _SUSPENDED), now
+        change = self._tracker.update(states, max(seconds, self._pause))
+        ranks = self._tracker.states
+        for state in states:
+            # During a stall, a look that could not read a stack does not replace the deep one that could.
+            if not state.helper and state.state != "X" and (state.threads or self._reported is None):
+                self._last_alive[state.rank] = state
+        alive = any(state.state != "X" for state in ranks.values())
+        self._still_lately = not change.moved or (change.ended and self._still_lately)
+        self._quiet = self._quiet + seconds if alive and not (change.moved or change.ended) else 0.0
+        # A rank that fails in its wait moves too, so the job goes on only if one that stays has moved.
+        if not change.ended and any(not ranks[rank].leaving for rank in change.moved):
+            self._resume()
+        return change
+
+    def _must_report(self) -> bool:
+        return self._reported is None and self._quiet >= self._threshold
+
+    def _must_stop(self) -> bool:
+        limit = self._live.options.hang_timeout
+        return limit is not None and self._quiet >= limit and not self._starting()
+
+    def _starting(self) -> bool:
+        """Whether ranks have yet to join. A lone process that is not joining anything has no such phase."""
+        states = [state for state in self._tracker.states.values() if state.witnessed and not state.joined]
+        if any(innermost_call(state.frames)[0] == "join" for state in states):
+            return True
+        several = max(len(self._tracker.states), self._live.world_size or 0) > 1
+        return several and any(state.state != "X" for state in states)
+
+    def _confirmed(self, change: Change) -> Sequence[ProcessState]:
+        """A deep look, or nothing if a closer look shows progress after all."""
+        deadline = time.monotonic() + _BURST_SECONDS
+        for _ in range(_BURST_LOOKS if change.busy else 0):
+            time.sleep(_BURST_PAUSE)
+            self._note(self._look(False))
+            if not self._quiet:
+                return ()
+            if time.monotonic() > deadline:
+                break
+        states = self._look(True)
+        self._note(states)
+        return states if self._quiet and not self._ending else ()
+
+    def _act(self, states: Sequence[ProcessState]) -> None:
+        lang, stop = self._live.options.lang, self._must_stop()
+        if self._reported is None:
+            self._reported = time.monotonic() - self._quiet
+            job = standstill.Ranks(states, self._live.world_size)
+            situation, quiet = words.sentence(job, standstill.read(job), lang), units.duration(self._quiet, lang)
+            if self._starting():
+                text = tr(lang, f"start-up has stood still for {quiet}: ", f"启动阶段已停滞 {quiet}：")
+            else:
+                text = tr(lang, f"no progress for {quiet}: ", f"已有 {quiet}没有进展：")
+            self._live.notify(text + situation)
+        self._record(states)
+        if stop:
+            self._stopped = self._ending = True
+            self._live.stop_hung()
+
+    def _resume(self) -> None:
+        if self._reported is not None:
+            lang = self._live.options.lang
+            length, self._reported = units.duration(time.monotonic() - self._reported, lang), None
+            self._live.record(Resumed())
+            self._live.notify(tr(lang, f"the job is moving again, after {length}", f"作业已恢复运行，共停滞 {length}"))
+
+    def _name(self, straggler: Straggler) -> None:
+        lang, rank, share = self._live.options.lang, straggler.rank, f"{straggler.share:.0%}"
+        text = tr(
+            lang,
+            f"rank {rank} is slowing the job: the others wait for it {share} of the time",
+            f"rank {rank} 在拖慢作业：其他 rank 有 {share} 的时间在等它",
+        )
+        where = words.place(straggler.frames)
+        self._live.notify(text + (where and tr(lang, f", mostly while it is at {where}", f"，它多数时候位于 {where}")))
+
+    def _was_still(self) -> bool:
+        """Whether the failure may be a timeout, in which case the evidence is worth some seconds."""
+        return self._reported is not None or self._still_lately
+
+    def _as_last_seen(self, state: ProcessState) -> ProcessState:
+        """Under `watch`, the other launcher may kill the ranks after a timeout before we can look at them."""
+        vanished = state.state == "X" and not (state.helper or state.leaving)
+        return self._last_alive.get(state.rank, state) if vanished and self._was_still() else state
+
+    def _record(self, states: Sequence[ProcessState]) -> None:
+        stalled_for = time.monotonic() - self._reported if self._reported is not None else None
+        kept = packed(replace(state, last_output="") for state in states)
+        self._live.record(Snapshot(processes=kept, stalled_for=stalled_for, world_size=self._live.world_size))
+
+    def _record_dumps(self) -> None:
+        for event in self._dumps.read():
+            self._live.record(event)

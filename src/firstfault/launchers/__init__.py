@@ -1,0 +1,1 @@
+"""Each launcher's flags and variables, turned into the workers to start."""

@@ -1,0 +1,98 @@
+"""The supervisor's end of the fork server."""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from firstfault.language import Lang, tr
+from firstfault.launchers.spec import Preload, Worker
+from firstfault.process import children
+
+_FORK_TIMEOUT = 30.0
+
+# They differ between ranks or attempts, so the server has none of them and each worker gets its own.
+_RANK_VARIABLES = (
+    "RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE",
+    "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE",
+)  # fmt: skip
+
+
+class ForkServer:
+    def __init__(self, preload: Preload, model: Worker, connect: Callable[[Worker], tuple[int, int]]) -> None:
+        """Starts it, with the environment that `model` shares with the other workers."""
+        self._preload = preload
+        own = (*_RANK_VARIABLES, *preload.rank_variables)
+        self._environment = {name: value for name, value in model.environment.items() if name not in own}
+        self._channel, theirs = socket.socketpair()
+        self._channel.settimeout(_FORK_TIMEOUT)
+        self._replies = self._channel.makefile("rb")
+        python, unbuffered, *target = preload.program
+        program = str(Path(__file__).with_name("server.py"))
+        command = (python, unbuffered, program, str(theirs.fileno()), ",".join(preload.modules), ",".join(own), *target)
+        server = replace(model, command=command, environment=self._environment, cpus=None)
+        with theirs:
+            self.pid = children.start(server, *connect(server), keep=theirs.fileno())
+
+    def has_answered(self) -> bool:
+        waiter = select.poll()
+        waiter.register(self._channel, select.POLLIN)
+        return bool(waiter.poll(0))
+
+    def objection(self, lang: Lang) -> str | None:
+        """Why the workers must not be forked, if they must not. Call it once, when the server has answered."""
+        if not (reply := json.loads(self._replies.readline() or b'["died", "", ""]')):
+            return None
+        kind, module, detail = reply
+        en, zh = {
+            "died": ("the imports crashed", "导入时进程崩溃"),
+            "import": (f"{module} could not be imported ({detail[:200]!r})", f"无法导入 {module}（{detail[:200]!r}）"),
+            "variable": (f"{module} reads {detail} as it is imported", f"{module} 在导入时就读取了 {detail}"),
+            "device": (f"{module} initialises the GPU as it is imported", f"{module} 在导入时就初始化了 GPU"),
+            "threads": (f"{module} starts threads as it is imported", f"{module} 在导入时启动了线程"),
+        }[kind]
+        return tr(
+            lang, f"--preload is off, and the workers start normally: {en}", f"--preload 未生效，改为正常启动：{zh}"
+        )
+
+    def fork(self, worker: Worker, stdout: int, stderr: int) -> int | None:
+        """The worker's pid. None if the server has died or is stuck; the streams are then still open."""
+        request = {
+            "variables": dict(worker.environment.items() - self._environment.items()),
+            "arguments": worker.command[len(self._preload.program) :],
+            "cpus": sorted(worker.cpus or ()),
+        }
+        data = json.dumps(request).encode() + b"\n"
+        ours, theirs = socket.socketpair()  # it ends when all who could answer are dead
+        try:
+            with ours, theirs:
+                sent = socket.send_fds(self._channel, [data], [stdout, stderr, theirs.fileno()])
+                theirs.close()
+                self._channel.sendall(data[sent:])
+                pid = self._await_pid(ours)
+                children.tie(pid)
+                ours.send(b"go", socket.MSG_NOSIGNAL)
+        except (OSError, ValueError):
+            return None
+        os.close(stdout)
+        os.close(stderr)
+        return pid
+
+    def _await_pid(self, reply: socket.socket) -> int:
+        deadline = time.monotonic() + _FORK_TIMEOUT
+        reply.settimeout(1.0)
+        while time.monotonic() < deadline:
+            try:
+                return int(reply.recv(32))
+            except TimeoutError:
+                if self.pid in children.remaining():  # someone may have stopped it
+                    children.send([-self.pid], signal.SIGCONT)
+        raise TimeoutError

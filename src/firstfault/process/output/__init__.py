@@ -1,0 +1,1 @@
+"""The workers' output on its way to the console and to log files."""

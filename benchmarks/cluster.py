@@ -25,7 +25,7 @@ from firstfault.events.job import Ended, Launched, RankStarted, Stopping, Termin
 from firstfault.events.logged import Progress, Setting
 from firstfault.events.machine import RankUsage, Sample
 from firstfault.events.stall import ProcessState, Snapshot, packed
-from firstfault.events.witnessed import Collective, Group, Joined, Parted, Thread
+from firstfault.events.witnessed import Collective, Group, Joined, ProcessGroupDestroyed, Thread
 from firstfault.record import peers
 from firstfault.rendezvous import messages
 from firstfault.rendezvous.messages import Report
@@ -97,7 +97,7 @@ def training(job: Job, node: int) -> Iterator[Event]:
 
 def raising(rank: int, error: Error, when: float) -> Iterator[Event]:
     yield Raised(rank=rank, pid=1000 + rank, error=error, fate="fatal", source="witness", time=when)
-    yield Parted(rank=rank, groups=groups(900, 901), time=when)
+    yield ProcessGroupDestroyed(rank=rank, groups=groups(900, 901), time=when)
     yield Exited(rank=rank, pid=1000 + rank, code=1, time=when + 0.5)
 
 

@@ -14,7 +14,7 @@ from firstfault.events.failure import Crashed, Error, Exited, Raised
 from firstfault.events.job import Ended, Launched, RankStarted, Signalled, Stopping
 from firstfault.events.logged import Message
 from firstfault.events.stall import Resumed, Snapshot, packed
-from firstfault.events.witnessed import Leaving, Parted
+from firstfault.events.witnessed import Leaving, ProcessGroupDestroyed
 from hang.states import (
     ALL_REDUCE,
     BARRIER,
@@ -190,7 +190,9 @@ def test_snapshots_of_two_nodes_are_read_together():
 
 def test_framework_timeout_names_the_absent_rank():
     last = Snapshot(processes=(state(0, state="X"), behind(1), waiting(2)), time=32.0)
-    events = run(Parted(rank=0, groups=(group(9),)), *fails(0, TIMEOUT), Stopping(reason="rank-failed"), last)
+    events = run(
+        ProcessGroupDestroyed(rank=0, groups=(group(9),)), *fails(0, TIMEOUT), Stopping(reason="rank-failed"), last
+    )
     assert told(events) == ("hang.rank-stuck", 1, 12)
 
 
@@ -232,7 +234,7 @@ def aborted_over_sizes(rank):
 
 @pytest.mark.parametrize(("sizes", "odd"), [((40, 12), 1), ((12, 12), 0), ((), None)])
 def test_rank_that_gloo_aborts_is_blamed_only_if_the_others_agree(sizes, odd):
-    counts = [Parted(rank=rank, groups=(group(9, size=size),)) for rank, size in enumerate(sizes, 1)]
+    counts = [ProcessGroupDestroyed(rank=rank, groups=(group(9, size=size),)) for rank, size in enumerate(sizes, 1)]
     events = run(*aborted_over_sizes(0), *counts, *fails(1, PEER_CLOSED), *fails(2, PEER_CLOSED))
     assert told(events)[:2] == ("hang.different-sizes", odd)
 
@@ -245,7 +247,11 @@ def test_paddle_ranks_that_abort_in_a_wait_lost_the_one_that_finished():
 
 
 def test_rank_that_destroyed_its_group_finished_early_unless_an_exception_made_it():
-    events = Parted(rank=1, groups=(group(8),), time=29.9), *fails(0, PEER_CLOSED), *fails(2, PEER_CLOSED)
+    events = (
+        ProcessGroupDestroyed(rank=1, groups=(group(8),), time=29.9),
+        *fails(0, PEER_CLOSED),
+        *fails(2, PEER_CLOSED),
+    )
     unwinding = Raised(rank=1, error=Error("KeyError", "'weight'"), fate="in-flight", time=29.8)
     assert told(run(*events))[:2] == ("hang.finished-early", 1)
     assert findings(run(unwinding, *events)) == []

@@ -44,7 +44,7 @@ def watch(monkeypatch):
     def run(states_at, seconds=100, suspended_at=None, **options):
         job = Job(states_at, **options)
         monkeypatch.setattr(stall, "time", SimpleNamespace(monotonic=lambda: job.now, sleep=job.sleep))
-        monitor = stall.StallWatch(job, lambda deep: states_at(job.now))
+        monitor = stall.StallMonitor(job, lambda deep: states_at(job.now))
         monitor.start()
         while job.now < seconds and job.stopped_at is None:
             job.sleep(monitor.tick() + (3600 if job.now == suspended_at else 0))

@@ -29,10 +29,10 @@ sys.exit(main(sys.argv[2:]))
     "part",
     [
         "firstfault.agent.monitors.sensors:Sensors.tick",
-        "firstfault.agent.monitors.stall:StallWatch.collect",
+        "firstfault.agent.monitors.stall:StallMonitor.collect",
         "firstfault.agent.monitors.status:Status.start",
-        "firstfault.witness.server:WitnessHub.environment",
-        "firstfault.agent.worker_group:Observer.witnessed",
+        "firstfault.witness.server:WitnessServer.environment",
+        "firstfault.agent.worker_group:WorkerGroup.witnessed",
         "firstfault.api:conclude",
         "firstfault.report.text:render",
     ],

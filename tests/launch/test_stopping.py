@@ -126,8 +126,8 @@ def test_ctrl_z_stops_the_launcher_and_not_the_job(jobs):
 IMPATIENT = """
 import sys
 from firstfault.cli import main
-from firstfault.agent import main
-main._OWN_ENDING = 0
+import firstfault.agent.main
+firstfault.agent.main._OWN_ENDING = 0
 sys.exit(main(sys.argv[1:]))
 """
 

@@ -12,7 +12,7 @@ import pytest
 
 from firstfault.events.failure import Raised
 from firstfault.events.witnessed import Hello
-from firstfault.witness.server import WitnessHub
+from firstfault.witness.server import WitnessServer
 from jobs import JOB_PYTHON, find_python
 
 PATIENCE = 120
@@ -67,7 +67,7 @@ class Bench:
         self.warnings = []
         self._arrivals = queue.SimpleQueue()
         self._processes = []
-        self.hub = WitnessHub(self._deliver, debug=debug, warn=self.warnings.append)
+        self.hub = WitnessServer(self._deliver, debug=debug, warn=self.warnings.append)
 
     def _deliver(self, event):
         self.events.append(event)

@@ -6,7 +6,7 @@ import pytest
 
 from firstfault.events.failure import Crashed, Raised
 from firstfault.events.logged import Setting
-from firstfault.events.witnessed import Hello, Joined, Parted
+from firstfault.events.witnessed import Hello, Joined, ProcessGroupDestroyed
 from versions import needs_torch, older_than
 
 pytestmark = pytest.mark.slow
@@ -169,7 +169,7 @@ def test_torch_names_unused_parameters(cases):
 @needs_torch(2, 8, why="a recorder for Gloo")
 @pytest.mark.parametrize("cases", ["torch"], indirect=True)
 def test_torch_gives_the_stack_of_a_collective_and_a_safetensors_file(cases):
-    [parted] = cases.case("unused", Parted)
+    [parted] = cases.case("unused", ProcessGroupDestroyed)
     assert "case_unused" in [frame.function for frame in parted.groups[0].recent[0].frames]
     assert facts(cases, "safetensors") == {"file": "model.safetensors", "action": "load", "file_size": "6"}
 
@@ -244,7 +244,7 @@ def test_probe_counts_collectives_by_the_groups_shared_name(bench, recorder):
     assert (ahead.name, ahead.members, ahead.recent) == (behind.name, (0, 1), ())
     start = behind.enqueued - 3 if older_than("torch", 2, 2) else 0  # there Gloo counts from a random number
     assert (ahead.enqueued - start, behind.enqueued - start) == (4, 3)
-    assert sorted(parted.groups[-1].enqueued - start for parted in bench.of(Parted)) == [3, 4]
+    assert sorted(parted.groups[-1].enqueued - start for parted in bench.of(ProcessGroupDestroyed)) == [3, 4]
     if recorder:
         last = full[process.pid].groups[-1].recent[-1]
         assert (last.name, last.sizes, last.done) == ("all_reduce", ((7,),), False)

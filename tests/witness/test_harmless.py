@@ -151,8 +151,8 @@ def test_script_starts_when_the_launcher_has_gone(bench, python):
 @pytest.mark.slow
 def test_stopped_launcher_holds_nothing_up(bench):
     launcher = bench.ready("""
-        from firstfault.witness.server import WitnessHub
-        hub = WitnessHub(id, debug=False, warn=print)
+        from firstfault.witness.server import WitnessServer
+        hub = WitnessServer(id, debug=False, warn=print)
         print("ready", hub.environment({})["FIRSTFAULT_WITNESS"], sep="\\n", flush=True)
         input()
     """)

@@ -9,7 +9,7 @@ import pytest
 
 from firstfault.events.failure import Crashed
 from firstfault.events.witnessed import Hello
-from firstfault.witness.server import FOLDER, WitnessHub
+from firstfault.witness.server import FOLDER, WitnessServer
 
 SEGFAULT = "import ctypes, os\ndef 读取():\n    ctypes.string_at(8, 64)  # FAULT\n"
 
@@ -155,7 +155,7 @@ def test_garbage_is_dropped_and_later_messages_are_not(bench):
 
 def test_failing_receiver_costs_one_warning(bench):
     warnings = []
-    hub = WitnessHub(lambda _: 1 / 0, debug=False, warn=warnings.append)
+    hub = WitnessServer(lambda _: 1 / 0, debug=False, warn=warnings.append)
 
     assert bench.run("print(1)", env=hub.environment({}), witnessed=False) == (0, "1\n", "")
     hub.drain(30)
@@ -164,7 +164,7 @@ def test_failing_receiver_costs_one_warning(bench):
 
 
 def test_environment_keeps_the_users_path_and_debug_settings():
-    hub = WitnessHub(print, debug=True, warn=print)
+    hub = WitnessServer(print, debug=True, warn=print)
     added = hub.environment({"PYTHONPATH": f"lib:{FOLDER}", "NCCL_DEBUG": "TRACE"})
     hub.close()
 

@@ -8,18 +8,18 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from firstfault.agent.monitors.flight import flight_environment
-from firstfault.agent.notices import Voice
+from firstfault.agent.notices import Notices
 from firstfault.agent.options import Options
 from firstfault.events.base import Event
 from firstfault.events.job import Signalled
 from firstfault.host.processes import is_stopped
-from firstfault.launchers.spec import Policy, Worker
+from firstfault.launchers.spec import Policy, WorkerSpec
 from firstfault.process import children
-from firstfault.process.event_loop import Inbox, Signals
+from firstfault.process.event_loop import EventLoop, Signals
 from firstfault.process.guard import PASSED_ON
 from firstfault.process.output.relay import Relay
 from firstfault.record.recorder import Recorder
-from firstfault.witness.server import WitnessHub
+from firstfault.witness.server import WitnessServer
 
 
 class Listener:
@@ -39,11 +39,11 @@ class Context:
     def __init__(self, options: Options, policy: Policy) -> None:
         self.options = options
         self.policy = policy
-        self.voice = Voice(options.lang)
-        self.inbox = Inbox(partial(self.voice.harmless, "supervisor"))
-        self.recorder = Recorder(options.run_dir, self.voice.cannot_write)
-        self.relay = Relay(self.voice.console, self.voice.cannot_write)
-        self.hub = WitnessHub(self._hear_witness, debug=options.debug, warn=self.voice.warn)
+        self.notices = Notices(options.lang)
+        self.loop = EventLoop(partial(self.notices.harmless, "supervisor"))
+        self.recorder = Recorder(options.run_dir, self.notices.cannot_write)
+        self.relay = Relay(self.notices.console, self.notices.cannot_write)
+        self.hub = WitnessServer(self._hear_witness, debug=options.debug, warn=self.notices.warn)
         self.listener = Listener()
         self.spared: set[int] = set()  # our own side processes, which outlive an attempt
         self._waking: set[int] = set()
@@ -55,16 +55,16 @@ class Context:
         self.parting: Callable[[], object] = lambda: None  # called after our last words
 
     def listen_for_signals(self, lifeline: int, handled: Collection[int]) -> None:
-        Signals(self.inbox, lifeline, handled, self._hear_signal, self._hear_orphaned)
+        Signals(self.loop, lifeline, handled, self._hear_signal, self._hear_orphaned)
 
     @property
     def told_to_stop(self) -> bool:
         return self.signalled is not None or self.orphaned
 
-    def witnessed_environment(self, worker: Worker) -> dict[str, str]:
+    def witnessed_environment(self, worker: WorkerSpec) -> dict[str, str]:
         """The worker's own, with what our witness and NCCL's Flight Recorder need."""
         environment = dict(worker.environment)
-        with self.voice.harmless("witness"):
+        with self.notices.harmless("witness"):
             environment |= self.hub.environment(worker.environment)
             if self.recorder.part:
                 environment |= flight_environment(str(self.recorder.part), worker.environment)
@@ -82,7 +82,7 @@ class Context:
         return True
 
     def catch_up(self, timeout: float | None = 0) -> None:
-        self.inbox.wait(timeout)
+        self.loop.wait(timeout)
         for pid, code in children.reap():
             self.spared.discard(pid)  # its number may come again, as a process of the job
             self.listener.reaped(pid, code)
@@ -97,17 +97,17 @@ class Context:
         """One that was stopped would hold the job up. Not at once: a scheduler may be about to suspend us too."""
         for pid in set(filter(is_stopped, self.spared)) - self._waking:
             self._waking.add(pid)
-            self.inbox.later(1.0, partial(self._wake, pid))
+            self.loop.later(1.0, partial(self._wake, pid))
 
     def _wake(self, pid: int) -> None:
         self._waking.discard(pid)
         children.send(self.spared & {pid}, signal.SIGCONT)
 
     def _hear_witness(self, event: Event) -> None:
-        self.inbox.post(partial(self._tell_listener, event))
+        self.loop.post(partial(self._tell_listener, event))
 
     def _tell_listener(self, event: Event) -> None:
-        with self.voice.harmless("witness"):
+        with self.notices.harmless("witness"):
             self.listener.witnessed(event)
 
     def _hear_signal(self, event: Signalled) -> None:

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from firstfault import units
 from firstfault.agent.context import Context
-from firstfault.agent.worker_group import Observer
+from firstfault.agent.worker_group import WorkerGroup
 from firstfault.events.failure import Exited
 from firstfault.host.processes import working_directory
 from firstfault.language import tr
@@ -30,11 +30,11 @@ def judge(context: Context) -> Verdict | None:
     return None
 
 
-def culprit(observer: Observer, verdict: Verdict | None) -> tuple[int | None, int]:
+def culprit(group: WorkerGroup, verdict: Verdict | None) -> tuple[int | None, int]:
     """The rank at fault and the code to exit with. Without a verdict, the first rank that failed by itself."""
     if verdict and verdict.cause:
         return verdict.cause.rank, verdict.cause.exit_code or 1
-    for event in observer.context.recorder.events(observer.attempt):
+    for event in group.context.recorder.events(group.attempt):
         if isinstance(event, Exited) and event.code and not event.stopped:
             return event.rank, units.shell_code(event.code)
     return None, 1
@@ -61,26 +61,26 @@ def _flush(context: Context, *, last: bool) -> bool:
 
     if lost := context.relay.flush(hurried, last=last):
         en = f"{units.size(lost)} of the job's output was dropped, as it could not be written"
-        context.voice.say(tr(context.options.lang, en, f"作业输出中有 {units.size(lost)} 无法写出，已被丢弃"))
+        context.notices.say(tr(context.options.lang, en, f"作业输出中有 {units.size(lost)} 无法写出，已被丢弃"))
     return bool(lost)
 
 
 def _report(context: Context, verdict: Verdict, run: Path | None) -> None:
-    with context.voice.harmless("report"):
+    with context.notices.harmless("report"):
         from firstfault.report.plain import one_line
         from firstfault.report.text import render, terminal
 
         if context.echoes and context.shares_console:
-            context.voice.say(one_line(verdict, context.options.lang))
+            context.notices.say(one_line(verdict, context.options.lang))
         else:
             width, colour = terminal(sys.stderr)
             shown = str(run).removeprefix(working_directory() + os.sep) if run else None
-            context.voice.show(render(verdict, context.options.lang, width=width, colour=colour, run=shown))
+            context.notices.show(render(verdict, context.options.lang, width=width, colour=colour, run=shown))
     if not context.echoes:
-        with context.voice.harmless("alert"):
+        with context.notices.harmless("alert"):
             from firstfault.agent.alerts import send
 
-            send(verdict, context.options, context.voice.warn)
+            send(verdict, context.options, context.notices.warn)
 
 
 @contextlib.contextmanager
@@ -93,7 +93,7 @@ def judging(context: Context) -> Iterator[None]:
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(_JUDGING_LIMIT)
     try:
-        with context.voice.harmless("diagnosis"):
+        with context.notices.harmless("diagnosis"):
             yield
     finally:
         signal.alarm(0)

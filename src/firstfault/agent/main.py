@@ -45,13 +45,13 @@ def _supervised(body: Callable[[Context], Outcome], options: Options, policy: Po
         context = Context(options, policy)
         context.listen_for_signals(lifeline, handled)
         for warning in warnings:
-            context.voice.warn(warning)
+            context.notices.warn(warning)
         _prune_later(context)
         try:
             code, verdict = body(context)
         except FirstfaultError as error:
             children.kill_all()
-            context.voice.say(str(error))
+            context.notices.say(str(error))
             context.recorder.discard_if_empty()
             ending.sign_off(context, None)
             return 2
@@ -71,11 +71,11 @@ def _launch(job: Job, preload: Preload | None, context: Context) -> Outcome:
         attempt = LaunchedAttempt(context, job, starter, number, replace(job.place(), restarts=number))
         ok = attempt.run()
         context.relay.drain()
-        if ok or not restarts.grant(attempt.observer, context.recorder.events(number)):
+        if ok or not restarts.grant(attempt.group, context.recorder.events(number)):
             break
     starter.close()
     verdict = None if ok else ending.judge(context)
-    rank, code = (None, 0) if ok else ending.culprit(attempt.observer, verdict)
+    rank, code = (None, 0) if ok else ending.culprit(attempt.group, verdict)
     job.close(rank, code)
     return code, verdict
 
@@ -91,7 +91,7 @@ def _watch(command: tuple[str, ...], context: Context) -> Outcome:
         watched = WatchedCommand(context, command)
     ok = watched.run()
     context.relay.drain()
-    stopped = watched.cut_short or watched.observer.reason == "hang"
+    stopped = watched.cut_short or watched.group.reason == "hang"
     code = 1 if stopped or watched.code is None else shell_code(watched.code)
     return code, None if ok else watched.verdict()
 
@@ -100,7 +100,7 @@ def _prune_later(context: Context) -> None:
     """Once the job is under way, and on a thread, since the folder may be on a slow file system."""
 
     def prune() -> None:
-        with context.voice.harmless("pruning"):
+        with context.notices.harmless("pruning"):
             from firstfault.record.pruning import prune
 
             if (part := context.recorder.part) and not context.options.run_dir:
@@ -110,4 +110,4 @@ def _prune_later(context: Context) -> None:
         with contextlib.suppress(RuntimeError):  # the job has used up the limit on processes
             threading.Thread(target=prune, name="pruning", daemon=True).start()
 
-    context.inbox.later(0.5, start)
+    context.loop.later(0.5, start)

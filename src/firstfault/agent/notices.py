@@ -12,7 +12,7 @@ from firstfault.process.output.console import Console
 from firstfault.process.output.sink import Stalled
 
 
-class Voice:
+class Notices:
     """Safe to call from any thread; never blocks or raises."""
 
     def __init__(self, lang: Lang) -> None:

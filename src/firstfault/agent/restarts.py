@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from firstfault.agent import ending
-from firstfault.agent.worker_group import Observer
+from firstfault.agent.worker_group import WorkerGroup
 from firstfault.events.base import Event
 from firstfault.language import tr
 
@@ -27,9 +27,9 @@ class Restarts:
         """Of the last attempt that was judged here."""
         return self._previous.cause if self._previous else None
 
-    def grant(self, observer: Observer, events: Sequence[Event]) -> bool:
+    def grant(self, group: WorkerGroup, events: Sequence[Event]) -> bool:
         """Spend a restart on the attempt that these events are of, unless it would be in vain."""
-        context, lang = observer.context, observer.options.lang
+        context, lang = group.context, group.options.lang
         if context.told_to_stop or self.spent >= self._budget:
             return False
         what = tr(lang, "the job failed", "作业失败")
@@ -38,19 +38,19 @@ class Restarts:
             from firstfault.diagnose.restarts import is_futile
             from firstfault.report.safe import printable
 
-            previous, self._previous = self._previous, failure_of(events, lang, observer.options.causes)
-            if previous and observer.options.restart == "by-cause" and is_futile(previous, self._previous):
+            previous, self._previous = self._previous, failure_of(events, lang, group.options.causes)
+            if previous and group.options.restart == "by-cause" and is_futile(previous, self._previous):
                 en = "not restarting: the same fault came twice with no progress between (--restart always overrides)"
                 zh = "不再重启：同一错误连续出现两次，期间没有任何进展（用 --restart always 可强制重启）"
-                self._say(observer, tr(lang, en, zh))
+                self._say(group, tr(lang, en, zh))
                 return False
             if self._previous.cause:
                 what = printable(self._previous.cause.summary).rstrip(".。")
         self.spent += 1
         en, zh = f"restart {self.spent} of {self._budget}: {what}", f"第 {self.spent}/{self._budget} 次重启：{what}"
-        self._say(observer, tr(lang, en, zh))
+        self._say(group, tr(lang, en, zh))
         return True
 
-    def _say(self, observer: Observer, text: str) -> None:
+    def _say(self, group: WorkerGroup, text: str) -> None:
         self.said = text
-        observer.notify(text)
+        group.notify(text)

@@ -20,7 +20,7 @@ from firstfault.events.job import Launched, Notice, RankStarted, Stopping, StopR
 from firstfault.events.logged import Setting
 from firstfault.events.machine import Sample
 from firstfault.events.stall import DEFAULT_GROUP
-from firstfault.events.witnessed import Answer, Joined, Leaving, Parted
+from firstfault.events.witnessed import Answer, Joined, Leaving, ProcessGroupDestroyed
 from firstfault.host.processes import is_alive, working_directory
 from firstfault.record.files import MirroredFile
 from firstfault.version import __version__
@@ -36,7 +36,7 @@ _RECORDED = (
 )
 
 
-class Member(Struct, eq=False):
+class Worker(Struct, eq=False):
     """A rank on this node. Changed on the main thread only."""
 
     rank: int
@@ -70,17 +70,17 @@ class Stream:
         return lines[-1].decode(errors="replace") if lines else ""
 
 
-class Observer:
+class WorkerGroup:
     """The `Live` of one attempt."""
 
     def __init__(self, context: Context, attempt: int, world_size: int | None) -> None:
         self.context = context
         self.attempt = attempt
         self.world_size = world_size
-        self.members: dict[int, Member] = {}
-        self.stand_in: Member | None = None  # shown to monitors while there is no member
+        self.members: dict[int, Worker] = {}
+        self.stand_in: Worker | None = None  # shown to monitors while there is no member
         self.reason: StopReason | None = None  # why the attempt must stop, once it must
-        self.monitors = Monitors(self, context.voice, lambda: context.inbox.post(lambda: None))
+        self.monitors = Monitors(self, context.notices, lambda: context.loop.post(lambda: None))
         self.published: dict[str, bytes] = {}
         self._stopping = False
         self._streams: dict[int | None, Stream] = {}
@@ -104,7 +104,7 @@ class Observer:
         return self.context.hub.probe(pids, timeout, entries)
 
     def record(self, event: Event) -> None:
-        with self.context.voice.harmless("record"):
+        with self.context.notices.harmless("record"):
             recorder = self.context.recorder
             host, when = event.host or recorder.header.host, event.time or time.time()
             recorder.add(replace(event, host=host, time=when, attempt=self.attempt))
@@ -115,10 +115,10 @@ class Observer:
 
     def notify(self, text: str) -> None:
         self.record(Notice(text=text))
-        self.context.voice.say(text)
+        self.context.notices.say(text)
 
     def stop_hung(self) -> None:
-        self.context.inbox.post(lambda: self.must_stop("hang"))
+        self.context.loop.post(lambda: self.must_stop("hang"))
 
     # All that follows is for the main thread.
 
@@ -148,17 +148,17 @@ class Observer:
             self._streams[rank] = Stream(tail, COMMAND_OUTPUT if rank is None else RANK_OUTPUT)
         return self._streams[rank]
 
-    def announce(self, member: Member) -> None:
+    def announce(self, member: Worker) -> None:
         if not member.announced:
             member.announced = True
             self.record(
                 RankStarted(rank=member.rank, local_rank=member.local_rank, pid=member.pid, time=member.found_at)
             )
 
-    def alive(self) -> list[Member]:
+    def alive(self) -> list[Worker]:
         return [member for member in self.members.values() if member.alive]
 
-    def witnessed(self, event: Event, member: Member, *, helper: bool) -> None:
+    def witnessed(self, event: Event, member: Worker, *, helper: bool) -> None:
         """Record a witness's report as that rank's."""
         if helper and isinstance(event, Leaving | Setting):
             return
@@ -169,14 +169,16 @@ class Observer:
             self.world_size = self.world_size or event.world_size
         if isinstance(event, Raised | Crashed):
             event = replace(event, helper=helper or event.helper)
-        if isinstance(event, Parted):  # from every rank, the list of all ranks would grow as their square
+        if isinstance(
+            event, ProcessGroupDestroyed
+        ):  # from every rank, the list of all ranks would grow as their square
             groups = (replace(group, members=()) if group.name == DEFAULT_GROUP else group for group in event.groups)
             event = replace(event, groups=tuple(groups))
         if not helper and (isinstance(event, Leaving) or is_fatal(event)):
             member.leaving = True
         self.record(replace(event, rank=member.rank))
 
-    def exited(self, member: Member, code: int | None) -> None:
+    def exited(self, member: Worker, code: int | None) -> None:
         self.announce(member)
         member.alive, member.code = False, code
         rank, local_rank = member.rank, member.local_rank
@@ -184,7 +186,7 @@ class Observer:
 
     def if_it_lingers(self, pid: int, action: Callable[[], None]) -> None:
         """For a process whose main thread has raised to the top."""
-        self.context.inbox.later(self.options.linger_timeout, lambda: action() if is_alive(pid) else None)
+        self.context.loop.later(self.options.linger_timeout, lambda: action() if is_alive(pid) else None)
 
     def must_stop(self, reason: StopReason) -> None:
         if self.reason is None:
@@ -202,7 +204,7 @@ class Observer:
         for member in self.alive():
             member.stopped = True
 
-    def _view(self, member: Member) -> Rank:
+    def _view(self, member: Worker) -> Rank:
         streams = (self._streams.get(member.rank), self._streams.get(None))
         stream = next((stream for stream in streams if stream and stream.heard_at), None)
         return Rank(

@@ -30,7 +30,7 @@ def main(channel: socket.socket) -> None:
     open_standard_descriptors()
     context = Context(options, policy_from(args))
     for warning in quick.warnings(options.lang):
-        context.voice.warn(warning)
+        context.notices.warn(warning)
     SpawnedRanks(context, channel).serve()
 
 

@@ -13,7 +13,7 @@ from firstfault.diagnose.clue import quote
 from firstfault.diagnose.finding import Finding
 from firstfault.diagnose.scene import Scene
 from firstfault.events.base import Event
-from firstfault.events.cluster import NodeLost, Obstacle, SchedulerStop, Unassembled, WrongInterface
+from firstfault.events.cluster import NodeLost, Obstacle, RendezvousFailed, SchedulerStop, WrongInterface
 from firstfault.events.failure import Crashed, Exited, Raised
 from firstfault.events.job import Signalled
 from firstfault.events.logged import Message
@@ -40,7 +40,7 @@ def find(scene: Scene, lang: Lang) -> Iterable[Finding]:
     return [*_unassembled(scene, lang), *_losses(scene, lang), *_interfaces(scene), *_scheduler_stops(scene)]
 
 
-def waiting_for(state: Unassembled, lang: Lang) -> str:
+def waiting_for(state: RendezvousFailed, lang: Lang) -> str:
     """Who is here and who is not, in the same words while we wait and when we have given up."""
     if state.obstacle != "absent":
         why = f" ({state.text})" if state.text else ""
@@ -66,7 +66,7 @@ def _listed(names: tuple[str, ...], count: int) -> str:
     return ", ".join(names) + (f", +{count - len(names)}" if count > len(names) else "")
 
 
-def _absent(state: Unassembled, lang: Lang) -> str:
+def _absent(state: RendezvousFailed, lang: Lang) -> str:
     if not state.absent:
         count = max(1, state.expected - state.arrived)
         return tr(lang, f"{count} of {state.expected} nodes", f"{state.expected} 个节点中的 {count} 个")
@@ -76,7 +76,7 @@ def _absent(state: Unassembled, lang: Lang) -> str:
 
 def _unassembled(scene: Scene, lang: Lang) -> Iterator[Finding]:
     """Where nodes share a folder, those that only could not reach the leader know least."""
-    states = sorted(scene.of(Unassembled), key=lambda state: (state.obstacle == "unreachable", -state.arrived))
+    states = sorted(scene.of(RendezvousFailed), key=lambda state: (state.obstacle == "unreachable", -state.arrived))
     for state in states[:1]:
         waiting = state.obstacle in ("absent", "unreachable")
         values = {

@@ -12,7 +12,7 @@ class Data(Struct, frozen=True, omit_defaults=True):
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type", tag=str.lower):
     """Something that happened. A field is None where the input does not say.
 
-    Events are stored in run folders under their lower-cased class names, so names are permanent
+    Events are stored in run folders under their tags, by default the lower-cased class names. A tag is permanent,
     and each new field needs a default.
     """
 

@@ -12,7 +12,7 @@ Obstacle = Literal[
 ]
 
 
-class Unassembled(Event, frozen=True, kw_only=True):
+class RendezvousFailed(Event, frozen=True, kw_only=True, tag="unassembled"):
     """The launchers have not all met, or one of them could not start its ranks."""
 
     obstacle: Obstacle

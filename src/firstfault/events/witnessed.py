@@ -85,7 +85,7 @@ class Group(Data, frozen=True):
     last_ended: int = 0  # NCCL's number for the last operation to end, sends included; only its changes mean anything
 
 
-class Parted(Event, frozen=True, kw_only=True):
+class ProcessGroupDestroyed(Event, frozen=True, kw_only=True, tag="parted"):
     """A torch rank's last counts, as it destroys its process groups or its main thread ends in any way."""
 
     groups: tuple[Group, ...]

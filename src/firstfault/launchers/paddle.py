@@ -16,7 +16,7 @@ from msgspec import Struct
 from firstfault.errors import UsageError
 from firstfault.launchers import ports
 from firstfault.launchers.devices import Devices
-from firstfault.launchers.spec import STDOUT, Placement, Policy, Route, Worker
+from firstfault.launchers.spec import STDOUT, Placement, Policy, Route, WorkerSpec
 
 if TYPE_CHECKING:
     from firstfault.rendezvous.meeting import Meeting
@@ -109,7 +109,7 @@ class PaddleJob:
             endpoints=tuple(f"{one.address}:{port}" for one in shares for port in one.ports[1 : 1 + one.workers]),
         )
 
-    def workers(self, placement: Placement, attempt: int) -> list[Worker]:
+    def workers(self, placement: Placement, attempt: int) -> list[WorkerSpec]:
         if self.spec.log_dir:
             try:
                 os.makedirs(self.spec.log_dir, exist_ok=True)
@@ -130,11 +130,11 @@ class PaddleJob:
             own = list(range(first, first + count))
         return store, *own
 
-    def _worker(self, placement: Placement, attempt: int, local_rank: int) -> Worker:
+    def _worker(self, placement: Placement, attempt: int, local_rank: int) -> WorkerSpec:
         rank = placement.first_rank + local_rank
         environment = self._environment(self._variables(placement, local_rank), rank)
         route = self._route(attempt, self._log_name(placement, local_rank), shown=not local_rank)
-        return Worker(
+        return WorkerSpec(
             rank=rank, local_rank=local_rank, command=self.command, environment=environment, stdout=route, stderr=route
         )
 

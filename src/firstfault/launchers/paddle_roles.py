@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from firstfault.launchers.paddle import PaddleJob, PaddleSpec, Share
-from firstfault.launchers.spec import Placement, Worker
+from firstfault.launchers.spec import Placement, WorkerSpec
 
 
 class RpcJob(PaddleJob):
@@ -55,15 +55,15 @@ class ServerJob(PaddleJob):
             first_server=sum(share.servers for share in shares[:index]),
         )
 
-    def workers(self, placement: Placement, attempt: int) -> list[Worker]:
+    def workers(self, placement: Placement, attempt: int) -> list[WorkerSpec]:
         trainers = super().workers(placement, attempt)
         return [*(self._server(placement, attempt, index) for index in range(self._roles.servers)), *trainers]
 
-    def _server(self, placement: Placement, attempt: int, index: int) -> Worker:
+    def _server(self, placement: Placement, attempt: int, index: int) -> WorkerSpec:
         number = placement.first_server + index
         variables = self._role_variables(placement, "PSERVER", placement.servers[number])
         route = self._route(attempt, f"serverlog.{index}", shown=not self.spec.workers and not index)
-        return Worker(
+        return WorkerSpec(
             rank=len(placement.endpoints) + number,
             local_rank=self.spec.workers + index,
             command=self.command,

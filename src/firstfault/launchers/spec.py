@@ -24,7 +24,7 @@ class Route(Struct, frozen=True, kw_only=True):
     matches: tuple[str, ...] = ()
 
 
-class Worker(Struct, frozen=True, kw_only=True):
+class WorkerSpec(Struct, frozen=True, kw_only=True):
     rank: int | None  # None for the command under `watch`
     local_rank: int = 0
     command: tuple[str, ...]
@@ -81,7 +81,7 @@ class Job(Protocol):
     def place(self) -> Placement:
         """On one node, choose addresses for an attempt. Raises UsageError if one that was asked for is taken."""
 
-    def workers(self, placement: Placement, attempt: int) -> list[Worker]:
+    def workers(self, placement: Placement, attempt: int) -> list[WorkerSpec]:
         """Also makes the folders that their logs go to."""
 
     def close(self, culprit: int | None, code: int) -> None:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from firstfault.launchers import ports
 from firstfault.launchers.devices import listed, nccl_errors_variable
-from firstfault.launchers.spec import STDERR, STDOUT, Placement, Policy, Worker
+from firstfault.launchers.spec import STDERR, STDOUT, Placement, Policy, WorkerSpec
 from firstfault.launchers.torchrun_logs import LogSpec, TorchLogs, pass_on_error_file
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class TorchJob:
         port = self._reserved.getsockname()[1]
         return Placement(world_size=self.spec.workers, master_addr=address, master_port=port)
 
-    def workers(self, placement: Placement, attempt: int) -> list[Worker]:
+    def workers(self, placement: Placement, attempt: int) -> list[WorkerSpec]:
         return [self._worker(placement, attempt, local_rank) for local_rank in range(self.spec.workers)]
 
     def close(self, culprit: int | None, code: int) -> None:
@@ -87,7 +87,7 @@ class TorchJob:
             pass_on_error_file(self._error_files[culprit], own_file, code)
         self._logs.remove_if_empty()
 
-    def _worker(self, placement: Placement, attempt: int, local_rank: int) -> Worker:
+    def _worker(self, placement: Placement, attempt: int, local_rank: int) -> WorkerSpec:
         spec, rank = self.spec, placement.first_rank + local_rank
         folder = self._logs.folder(attempt, local_rank)
         if folder:
@@ -98,7 +98,7 @@ class TorchJob:
         own = self._variables(placement, local_rank)
         own["TORCHELASTIC_ERROR_FILE"] = self._error_files[rank] if folder else ""
         defaults = {self._nccl_errors: "1"} | ({"OMP_NUM_THREADS": "1"} if spec.workers > 1 else {})
-        return Worker(
+        return WorkerSpec(
             rank=rank,
             local_rank=local_rank,
             command=(*spec.program, *arguments),

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from firstfault.errors import UsageError
 from firstfault.host.processes import descendants
-from firstfault.launchers.spec import Worker
+from firstfault.launchers.spec import WorkerSpec
 from firstfault.process import kernel
 
 _OWN_THREAD_ONLY = 0x20000000  # __WNOTHREAD
@@ -31,7 +31,7 @@ def raise_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES_WANTED)), hard))
 
 
-def start(worker: Worker, stdout: int, stderr: int, keep: int | None = None) -> int:
+def start(worker: WorkerSpec, stdout: int, stderr: int, keep: int | None = None) -> int:
     """Returns its pid. Call it on the main thread, which the worker dies with and is reaped by."""
 
     def prepare() -> None:

@@ -21,7 +21,7 @@ _WAIT_FOR_SENDER = 0.05
 _LONGEST_WAIT = 86400.0  # epoll refuses one of a month
 
 
-class Inbox:
+class EventLoop:
     """Every callback runs on the thread that calls `wait`, and inside `harmless`, so that none can end the job."""
 
     def __init__(self, harmless: Callable[[], AbstractContextManager[None]]) -> None:
@@ -72,28 +72,28 @@ class Signals:
 
     def __init__(
         self,
-        inbox: Inbox,
+        loop: EventLoop,
         lifeline: int,
         handled: Collection[int],
         signalled: Callable[[Signalled], None],
         orphaned: Callable[[], None],
     ) -> None:
-        self._inbox = inbox
+        self._loop = loop
         self._lifeline = lifeline
         self._signalled = signalled
         self._orphaned = orphaned
         self._passed_on_at: dict[int, float] = {}
         self._unread = b""
-        inbox.watch(lifeline, self._read_lifeline)
-        signal.set_wakeup_fd(inbox.ringer, warn_on_full_buffer=False)
+        loop.watch(lifeline, self._read_lifeline)
+        signal.set_wakeup_fd(loop.ringer, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)  # it only has to end the wait
         for number in handled:
-            signal.signal(number, lambda number, _: inbox.post(partial(self._hear_directly, number)))
+            signal.signal(number, lambda number, _: loop.post(partial(self._hear_directly, number)))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {*handled, signal.SIGCHLD})
 
     def _read_lifeline(self) -> None:
         if not (data := os.read(self._lifeline, 1 << 16)):
-            self._inbox.forget(self._lifeline)
+            self._loop.forget(self._lifeline)
             self._orphaned()
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
@@ -106,4 +106,4 @@ class Signals:
             if time.monotonic() - self._passed_on_at.get(number, float("-inf")) > _ECHO:
                 self._signalled(Signalled(signal=number))
 
-        self._inbox.later(_WAIT_FOR_SENDER, unless_passed_on)
+        self._loop.later(_WAIT_FOR_SENDER, unless_passed_on)

@@ -13,7 +13,7 @@ T = TypeVar("T")
 _MOST = 4096  # DataLoader workers come and go for weeks
 
 
-class Lineage:
+class ProcessTree:
     def __init__(self) -> None:
         self._ancestors: dict[int, tuple[int, ...]] = {}
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import ipaddress
 from collections.abc import Collection
 
-from firstfault.events.cluster import Unassembled
+from firstfault.events.cluster import RendezvousFailed
 from firstfault.rendezvous.meeting import Plan
 from firstfault.rendezvous.messages import Node
 
 MOST_NAMED = 8
 
 
-def absence(nodes: Collection[Node], plan: Plan, place: str) -> Unassembled:
+def absence(nodes: Collection[Node], plan: Plan, place: str) -> RendezvousFailed:
     taken = {node.rank for node in nodes}
     absent = () if None in taken else tuple(rank for rank in range(plan.min_nodes) if rank not in taken)
-    return Unassembled(
+    return RendezvousFailed(
         obstacle="absent",
         place=place,
         expected=plan.min_nodes,
@@ -27,15 +27,15 @@ def absence(nodes: Collection[Node], plan: Plan, place: str) -> Unassembled:
     )
 
 
-def conflict(node: Node, others: Collection[Node], place: str) -> Unassembled | None:
+def conflict(node: Node, others: Collection[Node], place: str) -> RendezvousFailed | None:
     """Between a node that arrives and those before it."""
     for other in others:
         pair = (other.host, node.host)
         if other.size != node.size:
             sizes = ", ".join(f"{one.host}: --nnodes {_size(one)}" for one in (other, node))
-            return Unassembled(obstacle="size-differs", place=place, hosts=pair, text=sizes)
+            return RendezvousFailed(obstacle="size-differs", place=place, hosts=pair, text=sizes)
         if node.rank is not None and other.rank == node.rank:
-            return Unassembled(obstacle="rank-taken", place=place, hosts=pair, text=str(node.rank))
+            return RendezvousFailed(obstacle="rank-taken", place=place, hosts=pair, text=str(node.rank))
     return None
 
 

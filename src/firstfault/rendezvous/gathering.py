@@ -13,7 +13,7 @@ from queue import Empty
 
 from msgspec.structs import replace
 
-from firstfault.events.cluster import Unassembled
+from firstfault.events.cluster import RendezvousFailed
 from firstfault.host import addresses
 from firstfault.launchers import ports
 from firstfault.rendezvous import attendance
@@ -48,7 +48,7 @@ def admits(plan: Plan, link: Link, peer: Peer, message: Message | None) -> Node 
     if not isinstance(message, Join):
         link.drop(peer)
     elif not hmac.compare_digest(message.token.encode(), plan.token.encode()):
-        link.send([peer], Waiting(Unassembled(obstacle="other-job"), final=True))
+        link.send([peer], Waiting(RendezvousFailed(obstacle="other-job"), final=True))
     else:
         peer.trusted = True
         return message.node
@@ -76,7 +76,7 @@ def lead(door: Door, me: Node, plan: Plan, tell: Tell, *, stay_open: bool = Fals
 def follow(door: Door, me: Node, plan: Plan, tell: Tell) -> Assembly:
     """Try until the leader lets us in, or the time is up."""
     deadline, pause = time.monotonic() + plan.timeout, 0.05
-    while isinstance(outcome := knock(door, me, plan, tell), Unassembled):
+    while isinstance(outcome := knock(door, me, plan, tell), RendezvousFailed):
         tell(outcome)
         if time.monotonic() > deadline:
             raise NotAssembled(outcome)
@@ -84,7 +84,7 @@ def follow(door: Door, me: Node, plan: Plan, tell: Tell) -> Assembly:
     return outcome
 
 
-def knock(door: Door, me: Node, plan: Plan, tell: Tell) -> Assembly | Unassembled:
+def knock(door: Door, me: Node, plan: Plan, tell: Tell) -> Assembly | RendezvousFailed:
     """Try each address once. If a leader answers, wait with it for as long as it does."""
     failures = []
     for host, port in ((host, port) for host in door.addresses for port in door.ports):
@@ -94,7 +94,7 @@ def knock(door: Door, me: Node, plan: Plan, tell: Tell) -> Assembly | Unassemble
                 return _visit(link, link.dial(host, port, _DIAL_TIMEOUT), port, me, plan, tell)
         except (OSError, UnicodeError) as error:
             why = getattr(error, "strerror", None) or str(error)
-            failures.append(Unassembled(obstacle="unreachable", place=place, text=why))
+            failures.append(RendezvousFailed(obstacle="unreachable", place=place, text=why))
         except NotAssembled as refusal:
             if refusal.state.obstacle != "other-job":
                 raise
@@ -124,7 +124,9 @@ def _visit(link: Link, leader: Peer, port: int, me: Node, plan: Plan, tell: Tell
                 tell(state)
             case Standby():
                 tell(
-                    Unassembled(obstacle="absent", expected=plan.min_nodes, most=plan.max_nodes, arrived=plan.max_nodes)
+                    RendezvousFailed(
+                        obstacle="absent", expected=plan.min_nodes, most=plan.max_nodes, arrived=plan.max_nodes
+                    )
                 )
             case Over():
                 raise NotNeeded
@@ -142,7 +144,7 @@ class _Reception:
         self._place = addresses.endpoint(host, port)
         self._guests: dict[Peer, Node] = {}
         self._changed_at = time.monotonic()
-        self._refusal: Unassembled | None = None
+        self._refusal: RendezvousFailed | None = None
         # A node that leads only because it was given no node rank would wait here for ever, as would the real leader.
         self._doubtful = not addresses.is_own(host)
 
@@ -169,7 +171,7 @@ class _Reception:
         quiet = time.monotonic() - self._changed_at >= self._plan.last_call
         return self._count >= self._plan.max_nodes or (self._count >= self._plan.min_nodes and quiet)
 
-    def _absence(self) -> Unassembled:
+    def _absence(self) -> RendezvousFailed:
         return attendance.absence([self._me, *self._guests.values()], self._plan, self._place)
 
     def _review(self, tell: Tell) -> None:
@@ -214,14 +216,14 @@ class _Reception:
         self._guests[peer] = node
         self._changed_at = time.monotonic()
 
-    def _linger(self, refusal: Unassembled) -> None:
+    def _linger(self, refusal: RendezvousFailed) -> None:
         deadline = time.monotonic() + _LINGER
         expected = max(node.size[1] for node in (self._me, *self._guests.values()))
         while self._count < expected and time.monotonic() < deadline:
             self._take_mail()
         self._give_up(refusal)
 
-    def _give_up(self, state: Unassembled) -> None:
+    def _give_up(self, state: RendezvousFailed) -> None:
         self._link.send(self._guests, Waiting(state, final=True))
         raise NotAssembled(state)
 
@@ -247,7 +249,7 @@ def _listener(door: Door) -> socket.socket:
         except OSError as error:
             why = error.strerror or ""
     place = addresses.endpoint(door.addresses[0], door.ports[0])
-    raise NotAssembled(Unassembled(obstacle="port-taken", place=place, text=why))
+    raise NotAssembled(RendezvousFailed(obstacle="port-taken", place=place, text=why))
 
 
 @contextlib.contextmanager

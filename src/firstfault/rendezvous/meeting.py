@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from firstfault.events.cluster import Unassembled
+from firstfault.events.cluster import RendezvousFailed
 from firstfault.launchers.spec import Placement
 from firstfault.rendezvous.link import Link
 from firstfault.rendezvous.messages import Node
 from firstfault.rendezvous.peer import Peer
 
-Tell = Callable[[Unassembled], None]  # hears what we are still waiting for
+Tell = Callable[[RendezvousFailed], None]  # hears what we are still waiting for
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -75,7 +75,7 @@ class Assembly:
 
 
 class NotAssembled(Exception):
-    def __init__(self, state: Unassembled) -> None:
+    def __init__(self, state: RendezvousFailed) -> None:
         self.state = state
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from firstfault.events.cluster import Unassembled
+from firstfault.events.cluster import RendezvousFailed
 from firstfault.events.job import StopReason
 from firstfault.events.stall import ProcessState
 from firstfault.events.status import NodeStatus
@@ -87,7 +87,7 @@ class Join(Message, frozen=True):
 
 
 class Waiting(Message, frozen=True):
-    state: Unassembled
+    state: RendezvousFailed
     final: bool = False  # the leader has given up
 
 

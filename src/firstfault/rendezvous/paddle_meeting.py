@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from firstfault.events.cluster import Unassembled
+from firstfault.events.cluster import RendezvousFailed
 from firstfault.host import addresses
 from firstfault.launchers import ports
 from firstfault.launchers.paddle import PaddleJob, Share
@@ -85,7 +85,7 @@ class _Discovering(_PaddleMeeting):
     def assemble(self, me: Node, tell: Tell) -> Assembly:
         stood_by = False
 
-        def hear(state: Unassembled) -> None:
+        def hear(state: RendezvousFailed) -> None:
             nonlocal stood_by
             stood_by = state.arrived >= state.most > 0
             tell(state)
@@ -96,7 +96,7 @@ class _Discovering(_PaddleMeeting):
                 outcome = self._try(me, hear)
             except OSError as error:
                 why = error.strerror or str(error)
-                outcome = Unassembled(obstacle="unreachable", place=self._place, text=why)
+                outcome = RendezvousFailed(obstacle="unreachable", place=self._place, text=why)
             if isinstance(outcome, Assembly):
                 return outcome
             if stood_by:  # perhaps for days, and now that the job regroups its wait begins
@@ -107,7 +107,7 @@ class _Discovering(_PaddleMeeting):
             time.sleep(self._pause)
 
     @abstractmethod
-    def _try(self, me: Node, tell: Tell) -> Assembly | Unassembled: ...
+    def _try(self, me: Node, tell: Tell) -> Assembly | RendezvousFailed: ...
 
     @property
     def _pause(self) -> float:
@@ -178,7 +178,7 @@ class _Http(_Discovering):
         if self._master and self._refused:
             time.sleep(1 + 2 * self._pause)  # for the others to read of the conflict too
 
-    def _try(self, me: Node, tell: Tell) -> Assembly | Unassembled:
+    def _try(self, me: Node, tell: Tell) -> Assembly | RendezvousFailed:
         door = self._door()
         cards = self._exchange(me, door)
         nodes = [card.node() for card in cards]
@@ -247,7 +247,7 @@ class _Http(_Discovering):
         self._taken_since = self._taken_since or time.monotonic()
         if time.monotonic() - self._taken_since > _STRANGER_TIMEOUT:
             raise NotAssembled(
-                Unassembled(obstacle="port-taken", place=self._place, text=os.strerror(errno.EADDRINUSE))
+                RendezvousFailed(obstacle="port-taken", place=self._place, text=os.strerror(errno.EADDRINUSE))
             )
 
 
@@ -280,7 +280,7 @@ class _Etcd(_Discovering):
     def close(self, *, for_all: bool) -> None:
         self._presence.leave()
 
-    def _try(self, me: Node, tell: Tell) -> Assembly | Unassembled:
+    def _try(self, me: Node, tell: Tell) -> Assembly | RendezvousFailed:
         self._presence.enter(msgspec.json.encode(_Ours(Node(part=me.part), self._door())))
         try:
             eldest = msgspec.json.decode(self._presence.eldest(), type=_Ours)

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from firstfault.events.cluster import Obstacle, Unassembled
+from firstfault.events.cluster import Obstacle, RendezvousFailed
 from firstfault.host import addresses
 from firstfault.launchers import ports
 from firstfault.launchers.spec import Placement
@@ -178,18 +178,18 @@ class _Dynamic(Meeting):
             elif word.error:
                 raise NotAssembled(self._failure(word, state))
             elif word.connecting:
-                tell(state := Unassembled(obstacle=word.connecting, place=self._place, text=word.text))
+                tell(state := RendezvousFailed(obstacle=word.connecting, place=self._place, text=word.text))
             else:
                 tell(state := attendance.absence([Node(host=host) for host in word.arrived], self.plan, self._place))
 
-    def _failure(self, word: _Word, state: Unassembled | None) -> Unassembled:
+    def _failure(self, word: _Word, state: RendezvousFailed | None) -> RendezvousFailed:
         if state and (word.error == "RendezvousTimeoutError" or state.obstacle == "port-taken"):
             return state
         if word.error == "RendezvousConnectionError":
             obstacle: Obstacle = "port-taken" if "EADDRINUSE" in word.text else "unreachable"
-            return Unassembled(obstacle=obstacle, place=self._place, text=word.text[:300])
+            return RendezvousFailed(obstacle=obstacle, place=self._place, text=word.text[:300])
         text = f"{word.error}: {word.text[:300]}".removesuffix(": ")
-        return Unassembled(obstacle="backend", place=self._place, text=text)
+        return RendezvousFailed(obstacle="backend", place=self._place, text=text)
 
     def _send(self, request: object) -> None:
         assert self._process.stdin

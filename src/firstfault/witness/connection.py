@@ -17,7 +17,7 @@ from msgspec import Struct
 from firstfault.events.base import Event
 from firstfault.events.failure import Raised
 from firstfault.events.logged import Setting
-from firstfault.events.witnessed import Answer, BadIndex, Hello, Joined, Leaving, NonFinite, Parted
+from firstfault.events.witnessed import Answer, BadIndex, Hello, Joined, Leaving, NonFinite, ProcessGroupDestroyed
 from firstfault.host import processes
 from firstfault.witness.faulthandler_dump import read_crash, read_threads
 
@@ -48,7 +48,19 @@ class _Trouble(_Control, tag="trouble"):
     text: str
 
 
-_Message = Raised | Hello | Joined | Leaving | Parted | Setting | BadIndex | NonFinite | _Dumps | _Reply | _Trouble
+_Message = (
+    Raised
+    | Hello
+    | Joined
+    | Leaving
+    | ProcessGroupDestroyed
+    | Setting
+    | BadIndex
+    | NonFinite
+    | _Dumps
+    | _Reply
+    | _Trouble
+)
 
 
 def admitted_pid(connection: socket.socket) -> int | None:
@@ -72,7 +84,7 @@ def _waiting_witness(pid: int, number: int) -> int | None:
     return None
 
 
-class Peer:
+class WitnessConnection:
     def __init__(
         self,
         pid: int,

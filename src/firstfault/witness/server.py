@@ -22,7 +22,7 @@ from pathlib import Path
 
 from firstfault.events.base import Event
 from firstfault.events.witnessed import Answer
-from firstfault.witness.connection import Peer, admitted_pid
+from firstfault.witness.connection import WitnessConnection, admitted_pid
 
 FOLDER = str(Path(__file__).with_name("inject"))
 
@@ -58,7 +58,7 @@ class _Probe:
             self.done.set()
 
 
-class WitnessHub:
+class WitnessServer:
     """Calls `deliver`, on its own thread, with what the witnesses report. If it cannot listen, it warns and idles."""
 
     def __init__(self, deliver: Callable[[Event], None], *, debug: bool, warn: Callable[[str], None]) -> None:
@@ -67,7 +67,7 @@ class WitnessHub:
         self._warn = warn
         self._warned = False
         self._address = f"firstfault-{os.urandom(12).hex()}"
-        self._peers: dict[int, Peer] = {}
+        self._peers: dict[int, WitnessConnection] = {}
         self._probes: dict[int, _Probe] = {}
         self._numbers = itertools.count(1)
         self._requests: deque[Callable[[], None]] = deque()
@@ -192,7 +192,7 @@ class WitnessHub:
         if earlier := self._peers.get(pid):  # it ran exec, or closed its descriptors
             earlier.read()
             earlier.close()
-        self._peers[pid] = peer = Peer(
+        self._peers[pid] = peer = WitnessConnection(
             pid,
             connection,
             self._selector,

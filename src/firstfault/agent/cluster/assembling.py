@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from firstfault import units
 from firstfault.agent.cluster.node import Node
 from firstfault.agent.context import Context
-from firstfault.agent.worker_group import Observer
+from firstfault.agent.worker_group import WorkerGroup
 from firstfault.diagnose.nodes import waiting_for
-from firstfault.events.cluster import Unassembled, WrongInterface
+from firstfault.events.cluster import RendezvousFailed, WrongInterface
 from firstfault.events.logged import Setting
 from firstfault.host import addresses
 from firstfault.host.platform import platform_tags
@@ -46,7 +46,7 @@ def assemble(node: Node) -> Assembly:
             outcome.set_result(node.meeting.assemble(me, wait.hear))
         except Exception as error:
             outcome.set_exception(error)
-        context.inbox.post(lambda: None)
+        context.loop.post(lambda: None)
 
     threading.Thread(target=meet, name="meeting", daemon=True).start()
     while not context.wait_until(lambda: outcome.done() or context.told_to_stop, 0.5):
@@ -70,7 +70,7 @@ def _agree(node: Node, assembly: Assembly) -> None:
     if assembly.mixed:
         en = "some nodes run Paddle's own launcher, so each node stops and judges alone, and none restarts"
         zh = "部分节点使用 Paddle 自带的 launch，因此各节点只能各自停止和诊断，也不会重启"
-        node.context.voice.warn(tr(node.context.options.lang, en, zh))
+        node.context.notices.warn(tr(node.context.options.lang, en, zh))
 
 
 class _Wait:
@@ -79,13 +79,13 @@ class _Wait:
         self._speaks = speaks
         self._began = time.monotonic()
         self._said, self._said_at = "", self._began + _FIRST_NOTICE - _SOONEST_NOTICE
-        self.state = Unassembled(obstacle="absent")
+        self.state = RendezvousFailed(obstacle="absent")
 
     @property
     def length(self) -> float:
         return time.monotonic() - self._began
 
-    def hear(self, state: Unassembled) -> None:
+    def hear(self, state: RendezvousFailed) -> None:
         self.state = state
 
     def speak_if_due(self) -> None:
@@ -98,12 +98,12 @@ class _Wait:
         if self._speaks or (state.obstacle != "absent" and self.length > _LATEST_NOTICE):
             self._said, self._said_at = text, time.monotonic()
             length = units.duration(self.length, lang)
-            self._context.voice.say(tr(lang, f"waiting for {length}: {text}", f"已等待 {length}：{text}"))
+            self._context.notices.say(tr(lang, f"waiting for {length}: {text}", f"已等待 {length}：{text}"))
 
 
-def record_platform(observer: Observer) -> None:
+def record_platform(group: WorkerGroup) -> None:
     if tags := platform_tags(os.environ):
-        observer.record(Setting(tags=tags))
+        group.record(Setting(tags=tags))
 
 
 def check_interfaces(context: Context, assembly: Assembly, *, torch: bool) -> Iterator[WrongInterface]:
@@ -119,17 +119,17 @@ def check_interfaces(context: Context, assembly: Assembly, *, torch: bool) -> It
     if nameless and any(node.servers for node in assembly.nodes):
         en = f"this host's name does not resolve to {route}, which fleet's Gloo needs: correct /etc/hosts"
         zh = f"本机主机名没有解析到 {route}，而 fleet 的 Gloo 依赖它：请修改 /etc/hosts"
-        context.voice.warn(tr(lang, en, zh))
+        context.notices.warn(tr(lang, en, zh))
     if nameless and not os.environ.get("GLOO_SOCKET_IFNAME"):
         os.environ["GLOO_SOCKET_IFNAME"] = right
         if torch and not (context.shares_console and assembly.index):
             en = f"this host's name gives no address that other nodes can reach, so we set GLOO_SOCKET_IFNAME={right}"
-            context.voice.warn(
+            context.notices.warn(
                 tr(lang, en, f"本机主机名解析不到其他节点可访问的地址，已设置 GLOO_SOCKET_IFNAME={right}")
             )
     for wrong in addresses.wrong_interfaces(os.environ, right):
         setting = printable(f"{wrong.variable}={wrong.value}")
         en = f"{setting} is {'loopback' if wrong.exists else 'not on this node'}; {right} reaches the other nodes"
         zh = f"{setting} {'是回环网卡' if wrong.exists else '在本节点上不存在'}；能连通其他节点的是 {right}"
-        context.voice.warn(tr(lang, en, zh))
+        context.notices.warn(tr(lang, en, zh))
         yield wrong

@@ -18,7 +18,7 @@ from firstfault.agent.cluster.vigil import Vigil
 from firstfault.agent.monitors.probing import Prober
 from firstfault.agent.workers.launched import LaunchedAttempt
 from firstfault.errors import UsageError
-from firstfault.events.cluster import Loss, NodeLost, Unassembled
+from firstfault.events.cluster import Loss, NodeLost, RendezvousFailed
 from firstfault.events.job import Ended
 from firstfault.events.stall import ProcessState
 from firstfault.events.status import JOB_STATUS_FILE, STATUS_FILE, NodeStatus
@@ -45,25 +45,25 @@ class NodeAttempt(LaunchedAttempt, ABC):
         self._indices = {peer: index for index, peer in assembly.peers.items()}
         self._awaited = dict(assembly.peers)  # those that we have neither given up nor finished with
         self._lost: dict[int, NodeLost] = {}
-        self._prober = Prober(self.observer)
-        self._vigil = Vigil(self.observer, self._look, self._needed, self._name, self._give_up_soon)
+        self._prober = Prober(self.group)
+        self._vigil = Vigil(self.group, self._look, self._needed, self._name, self._give_up_soon)
         self._stopped_at: float | None = None
         self._running = True
         self._period = 2 * node.meeting.plan.beat
 
     def run(self) -> bool:
         """A node that left over a mistake of its own would look to the others as if it had vanished."""
-        observer, began = self.observer, time.time()
+        group, began = self.group, time.time()
         try:
             return super().run()
         except UsageError as error:
-            observer.launched(self._job.mode, self._job.command, began, node_rank=self._assembly.index)
-            observer.record(Unassembled(obstacle="cannot-start", text=str(error)))
-        observer.must_stop("rank-failed")
+            group.launched(self._job.mode, self._job.command, began, node_rank=self._assembly.index)
+            group.record(RendezvousFailed(obstacle="cannot-start", text=str(error)))
+        group.must_stop("rank-failed")
         self._under_way()
         self._stop()
-        shutdown.finish(observer)
-        observer.record(Ended(ok=False))
+        shutdown.finish(group)
+        group.record(Ended(ok=False))
         return False
 
     @abstractmethod
@@ -102,12 +102,12 @@ class NodeAttempt(LaunchedAttempt, ABC):
 
     def _under_way(self) -> None:
         for wrong in self._wrong:
-            self.observer.record(wrong)
-        self.observer.monitors.add("vigil", lambda _: self._vigil)
+            self.group.record(wrong)
+        self.group.monitors.add("vigil", lambda _: self._vigil)
         super()._under_way()
-        self._link.wake = partial(self._context.inbox.post, self._take_mail)
+        self._link.wake = partial(self._context.loop.post, self._take_mail)
         self._take_mail()
-        self._context.inbox.later(1.0, self._tick)
+        self._context.loop.later(1.0, self._tick)
 
     def _done_here(self) -> bool:
         return super()._over()
@@ -120,14 +120,14 @@ class NodeAttempt(LaunchedAttempt, ABC):
 
     def _tick(self) -> None:
         if self._running and self._context.listener is self:
-            with self._context.voice.harmless("link"):
+            with self._context.notices.harmless("link"):
                 self._keep_in_touch()
-            self._context.inbox.later(self._period, self._tick)
+            self._context.loop.later(self._period, self._tick)
 
     def _take_mail(self) -> None:
         while not self._link.mail.empty():
             peer, message = self._link.mail.get()
-            with self._context.voice.harmless("link"):
+            with self._context.notices.harmless("link"):
                 if (index := self._indices.get(peer)) is None:
                     self._hear_stranger(peer, message)
                 elif index in self._awaited and message is not None:
@@ -136,7 +136,7 @@ class NodeAttempt(LaunchedAttempt, ABC):
                     self._give_up(index)
 
     def _give_up_soon(self, index: int) -> None:
-        self._context.inbox.post(partial(self._give_up, index))
+        self._context.loop.post(partial(self._give_up, index))
 
     def _give_up(self, index: int) -> None:
         needed = index in self._needed()
@@ -150,8 +150,8 @@ class NodeAttempt(LaunchedAttempt, ABC):
             incidental = late or (not closed and index in self._vigil.outlived and self._stopped_at is not None)
             when = time.time() - max(0.0, silence - self._link.beat)
             self._lost[index] = replace(lost, silent_for=silence, incidental=incidental, time=when)
-            self.observer.record(self._lost[index])
-            self.observer.must_stop("peer")
+            self.group.record(self._lost[index])
+            self.group.must_stop("peer")
 
     def _loss(self, index: int, how: Loss) -> NodeLost:
         node = self._assembly.nodes[index]
@@ -191,7 +191,7 @@ class NodeAttempt(LaunchedAttempt, ABC):
     def _warn_left(self, index: int) -> None:
         en = f"the ranks here have succeeded, but {self._name(index)} has not said how the job ended"
         zh = f"本节点的 rank 已成功结束，但{self._name(index)} 没有告知作业的结果"
-        self._context.voice.warn(tr(self._context.options.lang, en, zh), topic="left")
+        self._context.notices.warn(tr(self._context.options.lang, en, zh), topic="left")
 
     def _sequel(self, leaving: Collection[int], reports: Sequence[Report]) -> Sequel:
         """`leaving` are the nodes that were told to stop."""
@@ -199,13 +199,13 @@ class NodeAttempt(LaunchedAttempt, ABC):
         gone = {*leaving, *self._lost}
         if self._assembly.mixed or len(gone) == len(self._assembly.nodes):
             return "end"
-        if plan.elastic and (gone or self.observer.reason == "membership"):
+        if plan.elastic and (gone or self.group.reason == "membership"):
             return "regroup"
         # Slurm does not start a task again, so there would be nobody to wait for.
         if leaving or (self._lost and "SLURM_STEP_ID" in os.environ):
             return "end"
         events = node.ledger.events(node.attempt, reports, earlier=False)
-        return "restart" if node.restarts.grant(self.observer, events) else "end"
+        return "restart" if node.restarts.grant(self.group, events) else "end"
 
     def _regrouping(self, gone: Collection[int]) -> str:
         lang = self._context.options.lang
@@ -224,8 +224,8 @@ class NodeAttempt(LaunchedAttempt, ABC):
         return tr(self._context.options.lang, f"node {index} ({host})", f"节点 {index}（{host}）")
 
     def _own_status(self) -> list[NodeStatus]:
-        content = self.observer.published.get(STATUS_FILE)
+        content = self.group.published.get(STATUS_FILE)
         return [msgspec.json.decode(content, type=NodeStatus)] if content else []
 
     def _publish(self, statuses: Sequence[NodeStatus]) -> None:
-        self.observer.publish(JOB_STATUS_FILE, msgspec.json.encode(statuses))
+        self.group.publish(JOB_STATUS_FILE, msgspec.json.encode(statuses))

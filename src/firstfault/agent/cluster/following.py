@@ -12,7 +12,7 @@ from firstfault.agent import shutdown
 from firstfault.agent.cluster.attempt import COLLECTING, NodeAttempt
 from firstfault.agent.cluster.node import Node
 from firstfault.agent.cluster.views import Muted
-from firstfault.agent.monitors.stall import StallWatch
+from firstfault.agent.monitors.stall import StallMonitor
 from firstfault.events.cluster import Clock
 from firstfault.events.stall import packed
 from firstfault.events.status import NodeStatus
@@ -75,20 +75,20 @@ class Follower(NodeAttempt):
         if (sequel := self._sequel((), ())) == "end":
             return self._node.ledger.conclude()
         if sequel == "regroup":
-            self.observer.notify(self._regrouping(self._lost))
+            self.group.notify(self._regrouping(self._lost))
         self._fence()
         return Decision(sequel=sequel)
 
     def _under_way(self) -> None:
         self._record_clock()
-        self.observer.monitors.add("stall", lambda live: StallWatch(Muted(live, self._wants_snapshot)))
+        self.group.monitors.add("stall", lambda live: StallMonitor(Muted(live, self._wants_snapshot)))
         super()._under_way()
 
     def _wants_snapshot(self) -> bool:
         return not self._running and not self._seen_by_leader
 
     def _over(self) -> bool:
-        if self.observer.reason or not self._done_here():
+        if self.group.reason or not self._done_here():
             return False
         if not self._idle:
             self._idle = True
@@ -100,8 +100,8 @@ class Follower(NodeAttempt):
         return not self._running
 
     def _await_evidence(self) -> None:
-        self._send(Stop(self.observer.reason or "peer"))
-        shutdown.collect(self.observer)
+        self._send(Stop(self.group.reason or "peer"))
+        shutdown.collect(self.group)
         self._send(Collected())
         if not self._context.told_to_stop:
             self._wait(lambda: () if self._all_collected else self._awaited, 2 * COLLECTING, 3 * self._link.beat)
@@ -112,13 +112,13 @@ class Follower(NodeAttempt):
                 self._awaited = {}
             case Stop(reason):
                 self._seen_by_leader = reason == "hang"
-                self.observer.must_stop("membership" if reason == "membership" else "peer")
+                self.group.must_stop("membership" if reason == "membership" else "peer")
             case Collected():
                 self._all_collected = True
             case Decision():
                 self._decision, self._awaited = message, {}
             case Say(text) if not self._context.shares_console:
-                self.observer.notify(printable(text))
+                self.group.notify(printable(text))
             case Statuses(nodes):
                 self._publish(_shifted(nodes, self._leader.clock_ahead))
             case Look() if self._looking.acquire(blocking=False):
@@ -129,7 +129,7 @@ class Follower(NodeAttempt):
 
     def _answer(self, look: Look) -> None:
         states = None
-        with self._context.voice.harmless("look"):
+        with self._context.notices.harmless("look"):
             states = packed(self._look(look.deep))
         self._looking.release()
         self._send(Seen(look.number, states or ()))
@@ -148,7 +148,7 @@ class Follower(NodeAttempt):
             return bool(witnesses) and not any(answers)
 
     def _record_clock(self) -> None:
-        self.observer.record(Clock(ahead=self._leader.clock_ahead))
+        self.group.record(Clock(ahead=self._leader.clock_ahead))
 
     def _send(self, message: Message) -> None:
         self._link.send([self._leader], message)

@@ -12,7 +12,7 @@ from firstfault.agent.cluster import reports
 from firstfault.agent.cluster.attempt import COLLECTING, NodeAttempt
 from firstfault.agent.cluster.node import Node
 from firstfault.agent.cluster.views import Announcing
-from firstfault.agent.monitors.stall import StallWatch
+from firstfault.agent.monitors.stall import StallMonitor
 from firstfault.diagnose.hang.progress import Tracker
 from firstfault.events.job import StopReason
 from firstfault.events.stall import ProcessState, Snapshot
@@ -115,15 +115,15 @@ class Leader(NodeAttempt):
 
     @property
     def _is_regrouping(self) -> bool:
-        return self.observer.reason == "membership"
+        return self.group.reason == "membership"
 
     def _under_way(self) -> None:
-        self.observer.monitors.add("stall", lambda live: StallWatch(Announcing(live, self._announce), self._survey))
+        self.group.monitors.add("stall", lambda live: StallMonitor(Announcing(live, self._announce), self._survey))
         super()._under_way()
 
     def _over(self) -> bool:
         unheard = self._awaited.keys() - self._idle
-        if self.observer.reason or not self._done_here() or not all(map(self._can_be_left, unheard)):
+        if self.group.reason or not self._done_here() or not all(map(self._can_be_left, unheard)):
             return False
         for index in unheard:
             self._warn_left(index)
@@ -144,10 +144,10 @@ class Leader(NodeAttempt):
         context = self._context
         departing = context.told_to_stop and self._node.meeting.plan.elastic
         reason: StopReason = "membership" if departing or self._is_regrouping else "peer"
-        self._tell_all(Stop("hang" if self.observer.reason == "hang" else reason))
+        self._tell_all(Stop("hang" if self.group.reason == "hang" else reason))
         with self._answered:
             self._answered.notify()
-        shutdown.collect(self.observer)
+        shutdown.collect(self.group)
         if not context.told_to_stop:
             self._wait(lambda: self._awaited.keys() - self._collected, COLLECTING, 3 * self._link.beat)
         self._tell_all(Collected())
@@ -158,7 +158,7 @@ class Leader(NodeAttempt):
                 self._idle.add(index)
             case Stop(reason):
                 told = reason in ("signal", "launcher-killed")
-                self.observer.must_stop("membership" if told and self._node.meeting.plan.elastic else "peer")
+                self.group.must_stop("membership" if told and self._node.meeting.plan.elastic else "peer")
             case Collected():
                 self._collected.add(index)
             case Report():
@@ -188,7 +188,7 @@ class Leader(NodeAttempt):
         meeting, nodes = self._node.meeting, len(self._assembly.nodes)
         room = meeting.plan.elastic and nodes < meeting.plan.max_nodes and not self._idle and not self._done_here()
         if room and self._running and (self._standing_by or meeting.has_newcomers()):
-            self.observer.must_stop("membership")
+            self.group.must_stop("membership")
         statuses = (*self._own_status(), *self._statuses.values())
         self._publish(statuses)
         if nodes <= FEW_NODES:
@@ -201,7 +201,7 @@ class Leader(NodeAttempt):
         self._link.send(self._assembly.peers.values(), message)
 
     def _announce(self, text: str) -> None:
-        self.observer.notify(text)
+        self.group.notify(text)
         self._tell_all(Say(text))
 
     def _survey(self, deep: bool) -> Sequence[ProcessState]:

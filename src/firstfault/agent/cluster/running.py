@@ -9,10 +9,10 @@ from firstfault.agent.cluster.node import Node
 from firstfault.agent.cluster.reports import Ledger
 from firstfault.agent.context import Context
 from firstfault.agent.restarts import Restarts
-from firstfault.agent.worker_group import Observer
+from firstfault.agent.worker_group import WorkerGroup
 from firstfault.agent.workers.starter import Starter
 from firstfault.diagnose.nodes import waiting_for
-from firstfault.events.cluster import Unassembled
+from firstfault.events.cluster import RendezvousFailed
 from firstfault.events.job import Ended
 from firstfault.language import tr
 from firstfault.launchers.spec import Job
@@ -31,7 +31,7 @@ def run(
     if meeting.side_process:
         context.spared.add(meeting.side_process)
     if meeting.advice:
-        context.voice.say(
+        context.notices.say(
             tr(context.options.lang, "run this on the other nodes: ", "请在其他节点上运行：") + meeting.advice
         )
     failure = _attempts(node)
@@ -50,7 +50,7 @@ def _attempts(node: Node) -> Decision | None:
             assembly = assembling.assemble(node)
         except NotNeeded:
             en, zh = "the job has ended, and this node was not needed", "作业已结束，本节点未被用到"
-            context.voice.say(tr(context.options.lang, en, zh))
+            context.notices.say(tr(context.options.lang, en, zh))
             return None
         except NotAssembled as failure:
             return _never_started(node, failure.state)
@@ -70,24 +70,22 @@ def _attempts(node: Node) -> Decision | None:
         node.attempt += 1
 
 
-def _never_started(node: Node, state: Unassembled) -> Decision:
+def _never_started(node: Node, state: RendezvousFailed) -> Decision:
     """After a failure, the first fault is still that failure, and not that the job could not be put together again."""
     context, lang = node.context, node.context.options.lang
     context.echoes = False
     if node.name and (earlier := node.ledger.conclude()).verdict and earlier.verdict.cause:
         why = printable(waiting_for(state, lang))
-        context.voice.say(tr(lang, f"the job cannot start again: {why}", f"作业无法再次启动：{why}"))
+        context.notices.say(tr(lang, f"the job cannot start again: {why}", f"作业无法再次启动：{why}"))
         return earlier
-    observer = Observer(context, node.attempt, None)
-    observer.launched(
-        node.job.mode, node.job.command, context.recorder.header.started, nodes=node.meeting.plan.max_nodes
-    )
-    assembling.record_platform(observer)
+    group = WorkerGroup(context, node.attempt, None)
+    group.launched(node.job.mode, node.job.command, context.recorder.header.started, nodes=node.meeting.plan.max_nodes)
+    assembling.record_platform(group)
     if not context.told_to_stop or state.waited >= _WORTH_A_VERDICT:
-        observer.record(state)
+        group.record(state)
     if context.signalled:
-        observer.record(context.signalled)
+        group.record(context.signalled)
     elif context.orphaned:
-        observer.stopping("launcher-killed")
-    observer.record(Ended(ok=False))
+        group.stopping("launcher-killed")
+    group.record(Ended(ok=False))
     return node.ledger.conclude()

@@ -21,9 +21,9 @@ from firstfault.agent import ending, shutdown
 from firstfault.agent.cluster.views import Announcing
 from firstfault.agent.context import Context
 from firstfault.agent.monitors.probing import Prober
-from firstfault.agent.monitors.stall import StallWatch
+from firstfault.agent.monitors.stall import StallMonitor
 from firstfault.agent.options import Options
-from firstfault.agent.worker_group import Observer
+from firstfault.agent.worker_group import WorkerGroup
 from firstfault.agent.workers.watched import WatchedCommand
 from firstfault.diagnose.hang.progress import Tracker
 from firstfault.errors import InputError
@@ -136,9 +136,9 @@ class WatchedTask(WatchedCommand):
 
     def _if_untold(self) -> Verdict | None:
         """This task's own, if it went its own way and failed of something that the job's verdict does not name."""
-        observer = self.observer
-        bound = not self._stays and any(member.joined for member in observer.members.values())
-        if bound or self._context.told_to_stop or observer.reason in ("peer", "hang"):
+        group = self.group
+        bound = not self._stays and any(member.joined for member in group.members.values())
+        if bound or self._context.told_to_stop or group.reason in ("peer", "hang"):
             return None
         own = super().verdict()
         if (
@@ -153,7 +153,7 @@ class WatchedTask(WatchedCommand):
 
     def _judge_all(self) -> Verdict | None:
         context, board = self._context, self._board
-        shutdown.ask_scheduler(self.observer)
+        shutdown.ask_scheduler(self.group)
         timeout = _SETTLING_WHEN_TOLD if context.told_to_stop else _SETTLING
         waiting = board.others()
 
@@ -171,35 +171,35 @@ class WatchedTask(WatchedCommand):
         return None
 
     def _under_way(self) -> None:
-        observer, board = self.observer, self._board
+        group, board = self.group, self._board
         if abs(ahead := board.clock_ahead(self._context.recorder.header.started)) > _SKEW:
-            observer.record(Clock(ahead=ahead))
-        view = _TaskView(observer, board)
-        observer.monitors.add("stall", lambda _: StallWatch(view, view.look))
-        observer.monitors.add("tasks", lambda _: _ClaimWatch(board, partial(self._hear_claim_soon, observer)))
+            group.record(Clock(ahead=ahead))
+        view = _TaskView(group, board)
+        group.monitors.add("stall", lambda _: StallMonitor(view, view.look))
+        group.monitors.add("tasks", lambda _: _ClaimWatch(board, partial(self._hear_claim_soon, group)))
         super()._under_way()
 
-    def _hear_claim_soon(self, observer: Observer, why: str) -> None:
-        self._context.inbox.post(partial(self._hear_claim, observer, why))
+    def _hear_claim_soon(self, group: WorkerGroup, why: str) -> None:
+        self._context.loop.post(partial(self._hear_claim, group, why))
 
-    def _hear_claim(self, observer: Observer, why: str) -> None:
+    def _hear_claim(self, group: WorkerGroup, why: str) -> None:
         """Only a rank that has joined the failed task's job is stopped: a launcher may be about to restart its own."""
-        members = list(observer.members.values())
+        members = list(group.members.values())
         tasks = os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS")
-        one_rank_each = len(members) == 1 and members[0].joined and str(observer.world_size) == tasks
+        one_rank_each = len(members) == 1 and members[0].joined and str(group.world_size) == tasks
         if why == _HANG or (one_rank_each and members[0].pid == self._pid):
-            observer.monitors.begin("collect")
-            self._context.inbox.later(_COLLECTING, partial(self._stop_for_peer, observer))
-        elif not observer.reason:
+            group.monitors.begin("collect")
+            self._context.loop.later(_COLLECTING, partial(self._stop_for_peer, group))
+        elif not group.reason:
             self._stays = True
             self._settle()
 
-    def _stop_for_peer(self, observer: Observer) -> None:
-        self.cut_short |= self.code is None and not observer.reason
-        observer.must_stop("peer")
+    def _stop_for_peer(self, group: WorkerGroup) -> None:
+        self.cut_short |= self.code is None and not group.reason
+        group.must_stop("peer")
 
     def _settle(self) -> None:
-        self.observer.publish(_SETTLED, b"\n")
+        self.group.publish(_SETTLED, b"\n")
 
 
 class _ClaimWatch:
@@ -226,10 +226,10 @@ class _ClaimWatch:
 class _TaskView(Announcing):
     """For the stall watch: every task shows its ranks to the others, and only the one that leads speaks and acts."""
 
-    def __init__(self, observer: Observer, board: Board) -> None:
-        super().__init__(observer, lambda text: observer.notify(text) if self._leading else None)
-        self._observer, self._board = observer, board
-        self._prober, self._progress = Prober(observer), Tracker()
+    def __init__(self, group: WorkerGroup, board: Board) -> None:
+        super().__init__(group, lambda text: group.notify(text) if self._leading else None)
+        self._observer, self._board = group, board
+        self._prober, self._progress = Prober(group), Tracker()
         self._leading = False
 
     @property

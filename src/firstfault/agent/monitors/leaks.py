@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from firstfault.agent.monitors.api import Live
-from firstfault.agent.monitors.poller import Budget
+from firstfault.agent.monitors.poller import CpuThrottle
 from firstfault.diagnose.forecast import forecasts, warning
 from firstfault.host.processes import has_loaded
 
@@ -16,10 +16,10 @@ _LONGEST_PREPARATION = 1800.0
 _LONGEST_WAIT_TO_JOIN = 300.0
 
 
-class Outlook:
+class LeakMonitor:
     def __init__(self, live: Live) -> None:
         self._live = live
-        self._budget = Budget(0.002, least=0.4, most=120)
+        self._throttle = CpuThrottle(0.002, least=0.4, most=120)
         self._began = time.monotonic()
         self._warned: dict[tuple[str, str], float] = {}  # the seconds that were left then
         self._joined_at: float | None = None
@@ -29,8 +29,8 @@ class Outlook:
 
     def look(self) -> None:
         self._follow_start()
-        if self._budget.due:
-            self._budget.spend(self._warn)
+        if self._throttle.due:
+            self._throttle.spend(self._warn)
 
     def _warn(self) -> None:
         since = self._joined_at or 0.0

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Budget:
+class CpuThrottle:
     """Spaces out a piece of work so that it takes no more than a share of one core."""
 
     def __init__(self, share: float, *, least: float = 0.0, most: float = 60.0) -> None:
@@ -30,17 +30,19 @@ class Budget:
             self._next = time.monotonic() + min(self._most, max(self._least, pause))
 
 
-class Errand(Generic[T]):
+class BackgroundPoller(Generic[T]):
     """A dead NFS server or a broken GPU holds up only this thread, and the caller keeps the last result."""
 
-    def __init__(self, work: Callable[[], T], first: T, budget: Budget, failed: Callable[[Exception], None]) -> None:
-        self._work, self._result, self._budget, self._failed = work, first, budget, failed
+    def __init__(
+        self, work: Callable[[], T], first: T, throttle: CpuThrottle, failed: Callable[[Exception], None]
+    ) -> None:
+        self._work, self._result, self._throttle, self._failed = work, first, throttle, failed
         self._thread: threading.Thread | None = None
         self._broken = False
 
     def latest(self) -> T:
         """Take a new reading if one is due, but hardly wait for it."""
-        if self._budget.due and self._begin() and self._thread:
+        if self._throttle.due and self._begin() and self._thread:
             self._thread.join(0.05)
         return self._result
 
@@ -63,7 +65,7 @@ class Errand(Generic[T]):
 
     def _run(self) -> None:
         try:
-            self._result = self._budget.spend(self._work)
+            self._result = self._throttle.spend(self._work)
         except Exception as error:
             self._broken = True
             self._failed(error)

@@ -10,13 +10,13 @@ from queue import Empty, SimpleQueue
 from typing import Literal
 
 from firstfault.agent.monitors.api import Live, Monitor
-from firstfault.agent.notices import Voice
+from firstfault.agent.notices import Notices
 
 Stage = Literal["collect", "finish"]
 Maker = Callable[[Live], Monitor]
 
 # Named, not imported: loading them then costs the job's start nothing, and cannot break it.
-MONITORS = {"sensors": "Sensors", "stall": "StallWatch", "status": "Status"}
+MONITORS = {"sensors": "Sensors", "stall": "StallMonitor", "status": "Status"}
 
 
 def _load(name: str, live: Live) -> Monitor:
@@ -25,9 +25,9 @@ def _load(name: str, live: Live) -> Monitor:
 
 
 class Monitors:
-    def __init__(self, live: Live, voice: Voice, wake: Callable[[], None]) -> None:
+    def __init__(self, live: Live, notices: Notices, wake: Callable[[], None]) -> None:
         self._live = live
-        self._voice = voice
+        self._notices = notices
         self._wake = wake
         self._makers: dict[str, Maker] = {name: partial(_load, name) for name in MONITORS}
         self._orders: dict[str, SimpleQueue[Stage]] = {name: SimpleQueue() for name in MONITORS}
@@ -59,7 +59,7 @@ class Monitors:
         return self._owed[stage] <= self._gone
 
     def _run(self, name: str) -> None:
-        with self._voice.harmless(f"{name} monitor"):
+        with self._notices.harmless(f"{name} monitor"):
             monitor = self._makers[name](self._live)
             monitor.start()
             self._follow_orders(name, monitor)

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from firstfault.agent.monitors.api import Live, Rank
-from firstfault.agent.monitors.leaks import Outlook
-from firstfault.agent.monitors.poller import Budget, Errand
+from firstfault.agent.monitors.leaks import LeakMonitor
+from firstfault.agent.monitors.poller import BackgroundPoller, CpuThrottle
 from firstfault.events.logged import Setting
 from firstfault.events.machine import FullDisks, GpuFault, RankUsage, Sample, Space, Unreadable, Vanished
 from firstfault.host import files, kernel_log
@@ -46,11 +46,15 @@ class Sensors:
         self._full: list[Space] = []
         self._gpus: Gpus | None = None
         self._gpus_sought = False
-        self._counting_files, self._seeking_writers = Budget(0.001, least=0.9), Budget(0.0003, least=5)
-        self._following = Budget(0.0002, least=2)
-        self._disk_errand = Errand[tuple[Space, ...]](self._read_disks, (), Budget(0.001, least=0.9), self._give_up)
-        self._gpu_errand = Errand(self._read_gpus, GpuReading(), Budget(0.003, least=0.9, most=10), self._give_up)
-        self._outlook = Outlook(live)
+        self._counting_files, self._seeking_writers = CpuThrottle(0.001, least=0.9), CpuThrottle(0.0003, least=5)
+        self._following = CpuThrottle(0.0002, least=2)
+        self._disk_poller = BackgroundPoller[tuple[Space, ...]](
+            self._read_disks, (), CpuThrottle(0.001, least=0.9), self._give_up
+        )
+        self._gpu_poller = BackgroundPoller(
+            self._read_gpus, GpuReading(), CpuThrottle(0.003, least=0.9, most=10), self._give_up
+        )
+        self._leaks = LeakMonitor(live)
 
     def start(self) -> None:
         try:
@@ -67,12 +71,12 @@ class Sensors:
         began = time.thread_time()
         memory = self._read(last=False)
         self._cost += (time.thread_time() - began - self._cost) / 8
-        self._outlook.look()
+        self._leaks.look()
         return self._pause(memory)
 
     def collect(self) -> None:
         self._read(last=True)
-        Errand(self._seek_full_disks, None, Budget(1), self._give_up).fresh(0.4)
+        BackgroundPoller(self._seek_full_disks, None, CpuThrottle(1), self._give_up).fresh(0.4)
         if self._full:
             self._live.record(FullDisks(disks=tuple(self._full)))
 
@@ -84,7 +88,7 @@ class Sensors:
         if self._log:
             self._log.close()
         if self._gpus:
-            Errand(self._gpus.close, None, Budget(1), self._give_up).fresh(0.2)
+            BackgroundPoller(self._gpus.close, None, CpuThrottle(1), self._give_up).fresh(0.2)
 
     def _pause(self, memory: Memory | None) -> float:
         """Look more often while the limit is only seconds away, as the last samples tell who used the memory."""
@@ -113,10 +117,10 @@ class Sensors:
             self._following.spend(lambda: self._watch.follow(next(iter(self._pids))))
         if last or self._counting_files.due:
             self._counting_files.spend(self._count_files)
-        disks = self._disk_errand.fresh(0.3) if last else self._disk_errand.latest()
+        disks = self._disk_poller.fresh(0.3) if last else self._disk_poller.latest()
         gpus = GpuReading()
         if self._gpus or not self._gpus_sought:
-            gpus = self._gpu_errand.fresh(0.3) if last else self._gpu_errand.latest()
+            gpus = self._gpu_poller.fresh(0.3) if last else self._gpu_poller.latest()
         self._read_log()
         if usages or last:
             self._live.record(

@@ -27,7 +27,7 @@ _BURST_LOOKS, _BURST_SECONDS, _BURST_PAUSE = 40, 1.5, 0.02
 _SUSPENDED = 5.0  # seconds late, past which we were not running ourselves, as when a scheduler suspends the job
 
 
-class StallWatch:
+class StallMonitor:
     """Decides from what `look` returns and nothing else, so that one node can watch for all."""
 
     def __init__(self, live: Live, look: Look | None = None) -> None:

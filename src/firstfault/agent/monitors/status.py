@@ -9,7 +9,7 @@ from collections import deque
 import msgspec
 
 from firstfault.agent.monitors.api import Live, Rank
-from firstfault.agent.monitors.poller import Budget
+from firstfault.agent.monitors.poller import CpuThrottle
 from firstfault.diagnose.frames import user_location
 from firstfault.diagnose.trend import Series, by_rank, sparkline
 from firstfault.events.base import Frame
@@ -30,7 +30,7 @@ class Status:
     def __init__(self, live: Live) -> None:
         self._live = live
         self._started = time.time()
-        self._budget = Budget(0.003, least=_INTERVAL - 0.1, most=10)
+        self._throttle = CpuThrottle(0.003, least=_INTERVAL - 0.1, most=10)
         self._every = live.options.status_every
         self._print_at = time.monotonic() + self._every if self._every else float("inf")
         self._counts: dict[int, deque[tuple[float, int]]] = {}  # of completed collectives, by rank
@@ -40,8 +40,8 @@ class Status:
 
     def tick(self) -> float:
         printing = time.monotonic() >= self._print_at
-        if printing or self._budget.due:
-            status = self._budget.spend(lambda: self._publish(probe=True))
+        if printing or self._throttle.due:
+            status = self._throttle.spend(lambda: self._publish(probe=True))
             if printing and self._every:
                 self._print(status)
                 self._print_at = time.monotonic() + self._every

@@ -18,15 +18,15 @@ from msgspec import Struct
 
 from firstfault.agent import ending, shutdown
 from firstfault.agent.context import Context, Listener
-from firstfault.agent.worker_group import Member, Observer, is_fatal
+from firstfault.agent.worker_group import Worker, WorkerGroup, is_fatal
 from firstfault.events.base import Event
 from firstfault.events.job import Ended
 from firstfault.events.logged import Setting
 from firstfault.events.witnessed import Hello
 from firstfault.host.processes import descendants, is_alive
-from firstfault.launchers.spec import STOP_SIGNALS, Worker
-from firstfault.process import exits
-from firstfault.process.process_tree import Lineage
+from firstfault.launchers.spec import STOP_SIGNALS, WorkerSpec
+from firstfault.process import children, exits
+from firstfault.process.process_tree import ProcessTree
 
 
 class Word(Struct, frozen=True, omit_defaults=True):
@@ -47,96 +47,96 @@ class SpawnedRanks(Listener):
         self._unread = b""
         self._word = Word()  # the latest
         self._early: list[Event] = []  # from before we knew the ranks' pids
-        self._lineage = Lineage()
-        self._by_pid: dict[int, Member] = {}
-        self.observer = Observer(context, 0, None)
+        self._tree = ProcessTree()
+        self._by_pid: dict[int, Worker] = {}
+        self.group = WorkerGroup(context, 0, None)
 
     def serve(self) -> None:
-        context, observer = self._context, self.observer
+        context, group = self._context, self.group
         for number in (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2):  # a scheduler signals every process
             signal.signal(number, lambda *_: None)
         context.listener = self
-        context.inbox.watch(self._channel.fileno(), self._read)
-        exits.when_ended(context.inbox, os.getppid(), lambda _: setattr(context, "orphaned", True))
-        added = context.witnessed_environment(Worker(rank=None, command=(), environment=dict(os.environ)))
+        context.loop.watch(self._channel.fileno(), self._read)
+        exits.when_ended(context.loop, os.getppid(), lambda _: setattr(context, "orphaned", True))
+        added = context.witnessed_environment(WorkerSpec(rank=None, command=(), environment=dict(os.environ)))
         self._answer(dict(added.items() - os.environ.items()))
-        context.wait_until(lambda: observer.reason or context.orphaned or self._word.over)
-        if not observer.members:
+        context.wait_until(lambda: group.reason or context.orphaned or self._word.over)
+        if not group.members:
             context.recorder.discard_if_empty()
             return
-        if context.orphaned and observer.alive():
-            observer.must_stop("launcher-killed")
-        if observer.reason:
+        if context.orphaned and group.alive():
+            group.must_stop("launcher-killed")
+        if group.reason:
             self._stop()
         context.wait_until(lambda: self._word.over or context.orphaned)
-        shutdown.finish(observer)
-        observer.record(Ended(ok=not observer.reason))
-        verdict = ending.judge(context) if observer.reason else None
+        shutdown.finish(group)
+        group.record(Ended(ok=not group.reason))
+        verdict = ending.judge(context) if group.reason else None
         ending.sign_off(context, verdict)
         self._answer(verdict)
 
     def witnessed(self, event: Event) -> None:
         pid = event.pid or 0
         if isinstance(event, Hello):
-            self._lineage.meet(pid, event.parent)
+            self._tree.meet(pid, event.parent)
         elif not self._by_pid:
             self._early.append(event)
-        elif member := self._lineage.nearest(pid, self._by_pid):
-            self.observer.witnessed(event, member, helper=pid != member.pid)
+        elif member := self._tree.nearest(pid, self._by_pid):
+            self.group.witnessed(event, member, helper=pid != member.pid)
             if pid == member.pid and is_fatal(event):
-                self.observer.if_it_lingers(pid, partial(self.observer.must_stop, "rank-lingers"))
+                self.group.if_it_lingers(pid, partial(self.group.must_stop, "rank-lingers"))
 
     def _read(self) -> None:
         data = b""
         with contextlib.suppress(ConnectionError):  # it died with an answer unread
             data = self._channel.recv(1 << 16)
         if not data:
-            self._context.inbox.forget(self._channel.detach())
+            self._context.loop.forget(self._channel.detach())
             self._context.orphaned = True
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
             self._word = word = msgspec.json.decode(line, type=Word)
             if word.pids:
                 self._begin(word)
-            for member, code in zip(self.observer.members.values(), word.codes, strict=False):
+            for member, code in zip(self.group.members.values(), word.codes, strict=False):
                 self._exited(member, code)
 
     def _begin(self, word: Word) -> None:
-        observer = self.observer
-        observer.world_size = len(word.pids)
-        observer.launched("spawn", word.command, self._context.recorder.header.started)
-        observer.record(Setting(tags=("firstfault", "spawn", word.framework)))
+        group = self.group
+        group.world_size = len(word.pids)
+        group.launched("spawn", word.command, self._context.recorder.header.started)
+        group.record(Setting(tags=("firstfault", "spawn", word.framework)))
         for rank, pid in enumerate(word.pids):
-            member = self._by_pid[pid] = observer.members[rank] = Member(rank, rank, pid, pid, time.time())
-            observer.announce(member)
-            exits.when_ended(self._context.inbox, pid, partial(self._exited, member))
+            member = self._by_pid[pid] = group.members[rank] = Worker(rank, rank, pid, pid, time.time())
+            group.announce(member)
+            exits.when_ended(self._context.loop, pid, partial(self._exited, member))
         for event in self._early:
             self.witnessed(event)
-        observer.monitors.start()
+        group.monitors.start()
 
-    def _exited(self, member: Member, code: int | None) -> None:
+    def _exited(self, member: Worker, code: int | None) -> None:
         if member.alive and code is not None:
-            self.observer.exited(member, code)
+            self.group.exited(member, code)
             if code:
-                self.observer.must_stop("rank-failed")
+                self.group.must_stop("rank-failed")
 
     def _stop(self) -> None:
-        context, observer = self._context, self.observer
-        shutdown.collect(observer)
+        context, group = self._context, self.group
+        shutdown.collect(group)
         grace = 0.0
-        if observer.reason == "rank-failed":
+        if group.reason == "rank-failed":
             context.wait_until(lambda: self._word.stopping_in is not None or self._word.over or context.orphaned)
             grace = self._word.stopping_in or 0.0
         helpers = [pid for rank in self._running() for pid in descendants(rank)]
-        observer.terminating(signal.SIGTERM)
-        if observer.reason != "rank-failed" or context.orphaned:
+        group.terminating(signal.SIGTERM)
+        if group.reason != "rank-failed" or context.orphaned:
             children.ask_to_stop(self._running(), signal.SIGTERM)
         self._answer(None)
         context.wait_until(lambda: not self._running(), grace + context.policy.shutdown_timeout, poll=0.05)
         children.send([*self._running(), *filter(is_alive, helpers)], signal.SIGKILL)
 
     def _running(self) -> list[int]:
-        return [member.pid for member in self.observer.alive() if is_alive(member.pid)]
+        return [member.pid for member in self.group.alive() if is_alive(member.pid)]
 
     def _answer(self, answer: object) -> None:
         try:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from firstfault.agent.context import Context
 from firstfault.language import tr
-from firstfault.launchers.spec import Preload, Worker
+from firstfault.launchers.spec import Preload, WorkerSpec
 from firstfault.process import children
 from firstfault.process.output.relay import Heard
 
@@ -23,7 +23,7 @@ class Starter:
         self._preload = preload
         self._server: ForkServer | None = None
 
-    def start(self, worker: Worker, heard: Heard) -> int:
+    def start(self, worker: WorkerSpec, heard: Heard) -> int:
         """Returns its pid."""
         worker = replace(worker, environment=self._context.witnessed_environment(worker))
         if preload := self._preload:
@@ -44,7 +44,7 @@ class Starter:
             self._context.spared.discard(self._server.pid)
             self._server = None
 
-    def _load(self, preload: Preload, model: Worker) -> None:
+    def _load(self, preload: Preload, model: WorkerSpec) -> None:
         from firstfault.process.fork_server.client import ForkServer
 
         context = self._context
@@ -57,5 +57,5 @@ class Starter:
             self._give_up(objection)
 
     def _give_up(self, why: str) -> None:
-        self._context.voice.warn(why)
+        self._context.notices.warn(why)
         self.close()

@@ -13,7 +13,7 @@ from firstfault.events.base import Event
 from firstfault.events.failure import Crashed, Exited, Raised
 from firstfault.events.job import Terminated
 from firstfault.events.logged import Message
-from firstfault.events.witnessed import Leaving, Parted
+from firstfault.events.witnessed import Leaving, ProcessGroupDestroyed
 from firstfault.units import SIGNAL_NUMBERS, SIGTERM
 
 # Gloo in torch's and in Paddle's wording, NCCL's watchdog, monitored_barrier, and the stores of both frameworks.
@@ -126,7 +126,7 @@ class Endings:
         troubled = {event.rank for event in self._scene.of(Raised) if event.fate == "in-flight"}
         return {
             event.rank: event
-            for event in self._scene.of(Parted)
+            for event in self._scene.of(ProcessGroupDestroyed)
             if lost and event.time and 0 <= lost - event.time < _JUST_BEFORE and event.rank not in troubled
         }
 

@@ -20,7 +20,7 @@ from firstfault.events.base import Event
 from firstfault.events.failure import Crashed, Exited, Raised
 from firstfault.events.job import Ended, Launched, RankStarted, Signalled, Stopping
 from firstfault.events.stall import ProcessState, Snapshot
-from firstfault.events.witnessed import Joined, Parted, Thread
+from firstfault.events.witnessed import Joined, ProcessGroupDestroyed, Thread
 from firstfault.language import Lang, tr
 from firstfault.verdict import Evidence
 
@@ -91,7 +91,7 @@ def _states(scene: Scene, endings: Endings) -> Iterator[ProcessState]:
     for started in scene.of(RankStarted):
         if started.rank is not None and started.rank in gone:
             ranks.setdefault(started.rank, ProcessState(rank=started.rank, host=started.host, state="X"))
-    for parted in scene.of(Parted):
+    for parted in scene.of(ProcessGroupDestroyed):
         if parted.rank in ranks and (parted.rank in gone or not ranks[parted.rank].groups):
             ranks[parted.rank] = replace(ranks[parted.rank], groups=parted.groups)
     aborted = {crash.rank: crash for crash in scene.of(Crashed) if crash.rank in endings.overfed and crash.frames}

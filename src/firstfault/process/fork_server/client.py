@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from firstfault.language import Lang, tr
-from firstfault.launchers.spec import Preload, Worker
+from firstfault.launchers.spec import Preload, WorkerSpec
 from firstfault.process import children
 
 _FORK_TIMEOUT = 30.0
@@ -27,7 +27,7 @@ _RANK_VARIABLES = (
 
 
 class ForkServer:
-    def __init__(self, preload: Preload, model: Worker, connect: Callable[[Worker], tuple[int, int]]) -> None:
+    def __init__(self, preload: Preload, model: WorkerSpec, connect: Callable[[WorkerSpec], tuple[int, int]]) -> None:
         """Starts it, with the environment that `model` shares with the other workers."""
         self._preload = preload
         own = (*_RANK_VARIABLES, *preload.rank_variables)
@@ -63,7 +63,7 @@ class ForkServer:
             lang, f"--preload is off, and the workers start normally: {en}", f"--preload 未生效，改为正常启动：{zh}"
         )
 
-    def fork(self, worker: Worker, stdout: int, stderr: int) -> int | None:
+    def fork(self, worker: WorkerSpec, stdout: int, stderr: int) -> int | None:
         """The worker's pid. None if the server has died or is stuck; the streams are then still open."""
         request = {
             "variables": dict(worker.environment.items() - self._environment.items()),

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from firstfault.launchers.spec import Route, Worker
+from firstfault.launchers.spec import Route, WorkerSpec
 from firstfault.process.output.console import SETTLE, Console, Screen, Writer
 from firstfault.process.output.sink import PATIENCE, Sink
 
@@ -68,7 +68,7 @@ class Relay:
         self._reading = threading.Lock()
         threading.Thread(target=self._carry_forever, name="relay", daemon=True).start()
 
-    def connect(self, worker: Worker, heard: Heard) -> tuple[int, int]:
+    def connect(self, worker: WorkerSpec, heard: Heard) -> tuple[int, int]:
         """The worker's stdout and stderr, for the caller to close. Streams bound for one place keep their order."""
         self._close_idle_files()
         plain = all(route.console and not route.file for route in (worker.stdout, worker.stderr))

@@ -24,7 +24,7 @@ class _File:
     heard: Heard
 
 
-class Follower:
+class LogTailer:
     """Works on its own thread, since the files may be on a file system that hangs."""
 
     def __init__(self, shared: Heard) -> None:

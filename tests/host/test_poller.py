@@ -1,6 +1,6 @@
 import threading
 
-from firstfault.agent.monitors.poller import Budget, Errand
+from firstfault.agent.monitors.poller import BackgroundPoller, CpuThrottle
 
 
 def test_a_reading_that_blocks_holds_up_nobody_and_is_not_started_twice():
@@ -11,7 +11,7 @@ def test_a_reading_that_blocks_holds_up_nobody_and_is_not_started_twice():
         answer.wait()
         return "new"
 
-    errand = Errand(read, "old", Budget(1), calls.append)
+    errand = BackgroundPoller(read, "old", CpuThrottle(1), calls.append)
     assert (errand.latest(), errand.fresh(0.01)) == ("old", "old")
     assert len(calls) <= 1
     answer.set()
@@ -20,6 +20,6 @@ def test_a_reading_that_blocks_holds_up_nobody_and_is_not_started_twice():
 
 def test_a_reading_that_breaks_is_reported_once():
     errors = []
-    errand = Errand(lambda: 1 / 0, "old", Budget(1), errors.append)
+    errand = BackgroundPoller(lambda: 1 / 0, "old", CpuThrottle(1), errors.append)
     assert (errand.fresh(60), errand.fresh(60)) == ("old", "old")
     assert [type(error) for error in errors] == [ZeroDivisionError]

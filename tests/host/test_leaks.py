@@ -27,7 +27,7 @@ def warnings(monkeypatch, collectives):
         probe=lambda pids, _: {pid: Answer(groups=collectives(int(now))) for pid in pids},
         notify=lambda _: said.append(round(now / LENGTH, 1)),
     )
-    watcher = leaks.Outlook(live)
+    watcher = leaks.LeakMonitor(live)
     while (now := now + 15) < LENGTH:
         used = int(LIMIT * now / LENGTH)
         samples.append(Sample(time=now, ranks=(RankUsage(rank=0, memory=used),), memory_used=used, memory_limit=LIMIT))

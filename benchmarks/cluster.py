@@ -16,8 +16,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from firstfault.agent.cluster import reports
 from firstfault.api import conclude
+from firstfault.cluster import reports
+from firstfault.cluster.channel import Channel, job_secret
+from firstfault.cluster.messages import Report
 from firstfault.events.base import Event, Frame
 from firstfault.events.cluster import NodeLost
 from firstfault.events.failure import Error, Exited, Raised
@@ -27,11 +29,10 @@ from firstfault.events.machine import RankUsage, Sample
 from firstfault.events.stall import ProcessState, Snapshot, packed
 from firstfault.events.witnessed import Collective, Group, Joined, ProcessGroupDestroyed, Thread
 from firstfault.record import peers
-from firstfault.rendezvous import messages
-from firstfault.rendezvous.messages import Report
 from firstfault.report.text import render
 from firstfault.verdict import Verdict
 
+CHANNEL = Channel(None, "", job_secret(""))  # only to seal and unseal
 RANKS_PER_NODE = 8
 MOST_SECONDS, MOST_LINES = 5.0, 30
 BEGAN, FAILED = 1_700_000_000.0, 1_700_003_600.0
@@ -170,8 +171,8 @@ def events_of(job: Job, node: int, scenario: Scenario) -> list[Event]:
     return [replace(event, host=host_of(node)) for event in events]
 
 
-def sent(job: Job, node: int, scenario: Scenario) -> bytes:
-    return messages.encode(Report(host_of(node), reports.trimmed(events_of(job, node, scenario), job.nodes)))
+def sent(job: Job, node: int, scenario: Scenario) -> str:
+    return CHANNEL.seal("report", Report(host_of(node), reports.trimmed(events_of(job, node, scenario), job.nodes)))
 
 
 def judged(node: int, own: list[Event], received: list[Report]) -> Verdict:
@@ -189,15 +190,15 @@ def measure(job: Job, name: str) -> bool:
     own, wire = events_of(job, 0, scenario), [sent(job, node, scenario) for node in reporting]
 
     began, cpu_began = time.perf_counter(), time.process_time()
-    received = [message for line in wire if isinstance(message := messages.decode(line), Report)]
+    received = [report for value in wire if (report := CHANNEL.unseal("report", value, Report))]
     verdict = judged(0, own, received)
     lines = len(render(verdict, "en", width=80, colour=False, run=".firstfault/slurm-1.0").splitlines())
     seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
 
     limit = reports.share(job.nodes)
     everything = [Report(host_of(0), reports.trimmed(own, job.nodes)), *received]
-    first = [position for position, report in enumerate(everything) if report.part == host_of(job.culprit_node)]
-    elsewhere = judged(1, events_of(job, 1, scenario), list(reports.digest(everything, [*first, 0], limit)))
+    everything.sort(key=lambda report: report.part != host_of(job.culprit_node))
+    elsewhere = judged(1, events_of(job, 1, scenario), list(reports.digest(everything, limit)))
 
     rank = None if scenario is vanished else job.culprit
     right = verdict.cause and verdict.cause.family == family and fault(verdict)[1:] == (rank, host_of(job.culprit_node))

@@ -6,11 +6,16 @@ import shutil
 import signal
 import time
 
-from firstfault.process.children import send
+from firstfault.process.handle import ProcessHandle
 
 TIMEOUT = 120
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "terminate": signal.SIGTERM, "interrupt": signal.SIGINT}
 _LONGEST_SUSPENSION = 4.0  # of a launcher, which no one but its user can wake
+
+
+def send(pids, number):
+    for pid in pids:
+        ProcessHandle(pid).send(number, "chaos")
 
 
 class Stuck(Exception):

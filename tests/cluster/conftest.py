@@ -6,6 +6,7 @@ from cluster.machines import Network
 @pytest.fixture
 def network(jobs):
     """Three machines with nothing running, and none of ours running on them afterwards."""
+    jobs.env["FIRSTFAULT_LINGER_TIMEOUT"] = "2"  # most ranks here only sleep, and are stopped for doing no work
     made = Network(jobs)
     yield made
     left = [pid for node in made.nodes for pid in node.processes()]

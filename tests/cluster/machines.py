@@ -6,6 +6,7 @@ The switch is in a private namespace too, so nothing reaches, or is left on, the
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -144,7 +145,8 @@ def codes(launchers):
 
 def headline(launcher):
     """The verdict's first line: the last of ours in the log."""
-    return [line for line in launcher.wait().err.splitlines() if line.startswith("firstfault:")][-1]
+    last = [line for line in launcher.wait().err.splitlines() if line.startswith("firstfault:")][-1]
+    return re.sub(r" \[[^]]*\]$", "", last)  # as it is repeated by a node that printed it early
 
 
 def same_headline(launchers):

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from firstfault.agent.cluster import reports
+from firstfault.cluster import reports
+from firstfault.cluster.channel import Channel, job_secret
+from firstfault.cluster.messages import Decision, Node
+from firstfault.cluster.stores.folder import FolderStore
 from firstfault.diagnose import catalogue
 from firstfault.diagnose.judge import judge
 from firstfault.events.cluster import Clock, NodeLost, SchedulerStop, WrongInterface
@@ -15,9 +18,8 @@ from firstfault.events.job import Ended, Launched, Signalled, Stopping
 from firstfault.events.logged import Message
 from firstfault.launchers import schedulers
 from firstfault.record import codec, peers
-from firstfault.rendezvous import attendance, messages
-from firstfault.rendezvous.meeting import Plan
-from firstfault.rendezvous.messages import Node
+from firstfault.rendezvous import roster
+from firstfault.rendezvous.api import RendezvousParameters
 
 NOW = 1_700_000_000.0
 RAISED = Raised(error=Error("KeyError", "'label'"), fate="fatal", rank=0, host="a", source="witness", time=NOW)
@@ -73,7 +75,7 @@ def test_nodes_without_a_rank_fill_the_gaps_and_addresses_sort_as_numbers():
     nodes = [Node(address="10.0.0.10"), Node(address="10.0.0.9", rank=2), Node(address="10.0.0.2", rank=0)]
 
     def order(**plan):
-        ordered = attendance.in_order(nodes, Plan(name="", min_nodes=3, max_nodes=3, timeout=1, **plan))
+        ordered = roster.in_order(nodes, RendezvousParameters(min_nodes=3, max_nodes=3, **plan))
         return [node.address.rpartition(".")[2] for node in ordered]
 
     assert order() == ["2", "10", "9"]
@@ -81,17 +83,29 @@ def test_nodes_without_a_rank_fill_the_gaps_and_addresses_sort_as_numbers():
 
 
 @pytest.mark.parametrize(
-    "line",
-    [
-        b'{"firstfault":"join","token":"","node":{"address":"a; reboot"}}',
-        b'{"firstfault":"join","token":"","node":{"workers":99999999999}}',
-        b'{"firstfault":"decision","sequel":"end","code":0}',
-        b'{"firstfault":"eval"}',
-        b"\xff",
-    ],
+    ("message", "kind"),
+    [({"address": "a; reboot"}, Node), ({"workers": 99999999999}, Node), ({"action": "end", "code": 0}, Decision)],
 )
-def test_message_outside_the_protocol_is_not_accepted(line):
-    assert messages.decode(line) is None
+def test_message_outside_the_protocol_is_not_accepted(tmp_path, message, kind):
+    channel = Channel(FolderStore(tmp_path), "", job_secret("job"))
+
+    channel.put("key", message)
+
+    assert channel.get(["key"], kind) == [None]
+
+
+def test_the_token_is_proved_but_never_written(tmp_path, monkeypatch):
+    def channel(token):
+        monkeypatch.setenv("FIRSTFAULT_TOKEN", token)
+        return Channel(FolderStore(tmp_path), "", job_secret("job"))
+
+    channel("made-up-token").put("key", Node(host="a"))
+    (stored,) = (path.read_text() for path in tmp_path.iterdir())
+    FolderStore(tmp_path).put("moved", stored)
+
+    assert channel("made-up-token").get(["key", "moved", "missing"], Node) == [Node(host="a"), None, None]
+    assert channel("another").get(["key"], Node) == [None]
+    assert "made-up-token" not in stored and job_secret("job").hex() not in stored
 
 
 def test_part_that_is_at_hand_is_not_also_taken_from_a_relayed_copy():
@@ -164,7 +178,7 @@ def test_one_node_loads_nothing_of_the_cluster(jobs, arguments):
 
     assert job.code == 0
     assert "firstfault.agent.main" in job.err
-    assert "launch.cluster" not in job.err and "session.cluster" not in job.err
+    assert "cluster.coordinator" not in job.err and "rendezvous.roll_call" not in job.err
 
 
 @pytest.mark.slow

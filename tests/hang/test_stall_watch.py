@@ -6,6 +6,7 @@ import pytest
 
 from firstfault.agent.monitors import stall
 from firstfault.agent.options import Options
+from firstfault.cluster.api import Coordinator
 from firstfault.events.stall import Resumed, Snapshot
 from hang.states import (
     ALL_REDUCE,
@@ -25,6 +26,8 @@ class Job:
     """Stands for `Live`, and for the clock."""
 
     folder = world_size = None
+    stopping = False
+    coordinator = Coordinator()
 
     def __init__(self, states_at, **options):
         self.options = Options(**{"stall_after": 10.0, "hang_timeout": 30.0} | options)
@@ -35,7 +38,7 @@ class Job:
     def sleep(self, seconds):
         self.now += seconds
 
-    def stop_hung(self):
+    def stop(self, reason):
         self.stopped_at = self.now
 
 

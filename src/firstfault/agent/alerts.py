@@ -9,10 +9,11 @@ import os
 import signal
 import subprocess
 from collections.abc import Callable
-from contextlib import suppress
 
 from firstfault.agent.options import Options
 from firstfault.language import Lang, tr
+from firstfault.log import suppress
+from firstfault.process.handle import ProcessHandle
 from firstfault.report import plain
 from firstfault.verdict import Verdict
 
@@ -64,8 +65,7 @@ def _run(command: str, verdict: bytes, options: Options) -> str | None:
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
-    with suppress(OSError):
-        os.killpg(process.pid, signal.SIGKILL)
+    ProcessHandle(process.pid).send_to_group(signal.SIGKILL, "--on-failure-timeout has passed")
     with suppress(OSError):
         if process.stdin:
             process.stdin.close()

@@ -7,16 +7,19 @@ import time
 from collections.abc import Callable, Collection
 from functools import partial
 
+from firstfault import log, units
 from firstfault.agent.monitors.flight import flight_environment
 from firstfault.agent.notices import Notices
 from firstfault.agent.options import Options
 from firstfault.events.base import Event
 from firstfault.events.job import Signalled
 from firstfault.host.processes import is_stopped
+from firstfault.language import tr
 from firstfault.launchers.spec import Policy, WorkerSpec
 from firstfault.process import children
 from firstfault.process.event_loop import EventLoop, Signals
 from firstfault.process.guard import PASSED_ON
+from firstfault.process.handle import ProcessHandle
 from firstfault.process.output.relay import Relay
 from firstfault.record.recorder import Recorder
 from firstfault.witness.server import WitnessServer
@@ -42,20 +45,22 @@ class Context:
         self.notices = Notices(options.lang)
         self.loop = EventLoop(partial(self.notices.harmless, "supervisor"))
         self.recorder = Recorder(options.run_dir, self.notices.cannot_write)
+        self.run_folder = self.recorder.part.parent if self.recorder.part else None
         self.relay = Relay(self.notices.console, self.notices.cannot_write)
-        self.hub = WitnessServer(self._hear_witness, debug=options.debug, warn=self.notices.warn)
+        self.witnesses = WitnessServer(self._hear_witness, debug=options.debug, warn=self.notices.warn)
         self.listener = Listener()
-        self.spared: set[int] = set()  # our own side processes, which outlive an attempt
-        self._waking: set[int] = set()
+        self._waking: set[ProcessHandle] = set()
         self.signalled: Signalled | None = None  # the first signal that ends the job
         self.orphaned = False  # the launcher was killed
         self.hurried = False  # Ctrl-C was pressed twice
         self.shares_console = bool(self.recorder.header.job)  # with the other tasks of an `srun` or `mpirun`
-        self.echoes = False  # another launcher speaks for the job
-        self.parting: Callable[[], object] = lambda: None  # called after our last words
 
     def listen_for_signals(self, lifeline: int, handled: Collection[int]) -> None:
         Signals(self.loop, lifeline, handled, self._hear_signal, self._hear_orphaned)
+
+    def wake(self) -> None:
+        """From any thread: have the main thread look again at what it waits for."""
+        self.loop.post(lambda: None)
 
     @property
     def told_to_stop(self) -> bool:
@@ -65,7 +70,7 @@ class Context:
         """The worker's own, with what our witness and NCCL's Flight Recorder need."""
         environment = dict(worker.environment)
         with self.notices.harmless("witness"):
-            environment |= self.hub.environment(worker.environment)
+            environment |= self.witnesses.environment(worker.environment)
             if self.recorder.part:
                 environment |= flight_environment(str(self.recorder.part), worker.environment)
         return environment
@@ -84,24 +89,42 @@ class Context:
     def catch_up(self, timeout: float | None = 0) -> None:
         self.loop.wait(timeout)
         for pid, code in children.reap():
-            self.spared.discard(pid)  # its number may come again, as a process of the job
             self.listener.reaped(pid, code)
         self._wake_side_processes()
 
     def hear_witnesses_out(self) -> None:
         """Take in all that the witnesses have written so far."""
-        self.hub.drain(1.0)
+        self.witnesses.drain(1.0)
         self.catch_up()
+
+    def close_record(self) -> None:
+        """Nothing that the job writes from now on is recorded."""
+        self.relay.close(kept_children=True)
+        self.run_folder = self.recorder.close()
+
+    def flush_output(self, *, last: bool) -> None:
+        """Wait for the output to be taken."""
+
+        def hurried() -> bool:
+            self.catch_up()
+            return self.told_to_stop
+
+        if lost := self.relay.flush(hurried, last=last):
+            en = f"{units.size(lost)} of the job's output was dropped, as it could not be written"
+            self.notices.say(tr(self.options.lang, en, f"作业输出中有 {units.size(lost)} 无法写出，已被丢弃"))
+            if last:
+                self.relay.flush(hurried, last=True)
 
     def _wake_side_processes(self) -> None:
         """One that was stopped would hold the job up. Not at once: a scheduler may be about to suspend us too."""
-        for pid in set(filter(is_stopped, self.spared)) - self._waking:
-            self._waking.add(pid)
-            self.loop.later(1.0, partial(self._wake, pid))
+        for side in set(children.side_processes) - self._waking:
+            if is_stopped(side.pid):
+                self._waking.add(side)
+                self.loop.later(1.0, partial(self._wake, side))
 
-    def _wake(self, pid: int) -> None:
-        self._waking.discard(pid)
-        children.send(self.spared & {pid}, signal.SIGCONT)
+    def _wake(self, side: ProcessHandle) -> None:
+        self._waking.discard(side)
+        side.send(signal.SIGCONT, "the job would wait for a stopped side process")
 
     def _hear_witness(self, event: Event) -> None:
         self.loop.post(partial(self._tell_listener, event))
@@ -111,6 +134,7 @@ class Context:
             self.listener.witnessed(event)
 
     def _hear_signal(self, event: Signalled) -> None:
+        log.debug("got %s from pid %s", units.signal_name(event.signal), event.sender_pid)
         if event.signal == signal.SIGWINCH:
             self.relay.resize()
         elif event.signal in PASSED_ON:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from firstfault import log
 from firstfault.language import Lang, tr
 from firstfault.process.output.console import Console
 from firstfault.process.output.sink import Stalled
@@ -40,6 +41,7 @@ class Notices:
             self.say(f"{tr(self._lang, 'warning: ', '警告：')}{text}")
 
     def cannot_write(self, where: str | Path, error: Exception) -> None:
+        log.swallowed(error)
         why = error.strerror if isinstance(error, OSError) and error.strerror else repr(error)
         if isinstance(error, Stalled):
             why = tr(self._lang, "it has stopped taking output", "对方已停止接收输出")
@@ -52,6 +54,7 @@ class Notices:
         try:
             yield
         except Exception as error:
+            log.swallowed(error)
             why = repr(error)[:200]
             en = f"our {part} failed ({why}); the job is not affected"
             self.warn(tr(self._lang, en, f"firstfault 的 {part} 出错（{why}），作业不受影响"), topic=part)

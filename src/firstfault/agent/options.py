@@ -15,9 +15,9 @@ class Options(Struct, frozen=True, kw_only=True):
     stall_after: float = 120.0
     hang_timeout: float | None = None
     status_every: float | None = None
-    linger_timeout: float = 10.0
+    linger_timeout: float = 30.0
     join_timeout: float | None = None  # for the other nodes to arrive; None leaves it to the dialect
-    node_timeout: float = 30.0  # after which a node that does not answer is given up; 0 for never
+    node_timeout: float | None = None  # to give up a node that does not answer; 0 for never, even in an elastic job
     debug: bool = False
     on_failure: str | None = None
     on_failure_timeout: float = 30.0

@@ -1,56 +1,84 @@
-"""After a failed attempt: start another, or say why not."""
+"""After a failed attempt: whether the job ends, restarts, or regroups with other nodes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
-from firstfault.agent import ending
+from msgspec.structs import replace
+
+from firstfault.agent.diagnosis import Diagnosis, judging
 from firstfault.agent.worker_group import WorkerGroup
-from firstfault.events.base import Event
+from firstfault.cluster.messages import Decision, Report
 from firstfault.language import tr
+from firstfault.rendezvous.api import RendezvousParameters
 
 if TYPE_CHECKING:
     from firstfault.diagnose.restarts import Failure
-    from firstfault.verdict import Cause
 
 
-class Restarts:
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
+class RestartPolicy:
+    def __init__(self, diagnosis: Diagnosis, parameters: RendezvousParameters, budget: int) -> None:
+        self._diagnosis, self._parameters = diagnosis, parameters
         self._previous: Failure | None = None
+        self.budget = budget
         self.spent = 0
-        self.said = ""  # of the last decision
 
     @property
-    def cause(self) -> Cause | None:
-        """Of the last attempt that was judged here."""
-        return self._previous.cause if self._previous else None
+    def may_start_again(self) -> bool:
+        return self.spent < self.budget or self._parameters.elastic
 
-    def grant(self, group: WorkerGroup, events: Sequence[Event]) -> bool:
-        """Spend a restart on the attempt that these events are of, unless it would be in vain."""
-        context, lang = group.context, group.options.lang
-        if context.told_to_stop or self.spent >= self._budget:
-            return False
-        what = tr(lang, "the job failed", "作业失败")
-        with ending.judging(context):
+    def decide(
+        self, group: WorkerGroup, reports: Sequence[Report], leaving: Collection[int], lost: Collection[int]
+    ) -> Decision:
+        """From the other nodes' reports. Those `leaving` were told to stop."""
+        membership, parameters = group.coordinator.membership, self._parameters
+        leaving = {*leaving, *([membership.index] if group.context.told_to_stop else [])}
+        gone = {*leaving, *lost}
+        if parameters.elastic and (gone or group.reason == "membership") and len(gone) < len(membership.nodes):
+            return Decision(action="regroup", notice=self._regrouping(group, gone))
+        if parameters.failed_node_leaves:
+            return self._without_culprit(group, self._end(group, reports))
+        # Slurm does not start a task again, so there would be nobody to wait for.
+        if leaving or (lost and "SLURM_STEP_ID" in os.environ) or self.spent >= self.budget:
+            return self._end(group, reports)
+        return self._restart(group, reports)
+
+    def _end(self, group: WorkerGroup, reports: Sequence[Report]) -> Decision:
+        return self._diagnosis.conclude(self._diagnosis.events(group.attempt, reports))
+
+    def _restart(self, group: WorkerGroup, reports: Sequence[Report]) -> Decision:
+        """Unless it would be in vain."""
+        options, lang = group.options, group.options.lang
+        what, futile = tr(lang, "the job failed", "作业失败"), False
+        with judging(group.context):
             from firstfault.api import failure_of
             from firstfault.diagnose.restarts import is_futile
-            from firstfault.report.safe import printable
 
-            previous, self._previous = self._previous, failure_of(events, lang, group.options.causes)
-            if previous and group.options.restart == "by-cause" and is_futile(previous, self._previous):
-                en = "not restarting: the same fault came twice with no progress between (--restart always overrides)"
-                zh = "不再重启：同一错误连续出现两次，期间没有任何进展（用 --restart always 可强制重启）"
-                self._say(group, tr(lang, en, zh))
-                return False
-            if self._previous.cause:
-                what = printable(self._previous.cause.summary).rstrip(".。")
-        self.spent += 1
-        en, zh = f"restart {self.spent} of {self._budget}: {what}", f"第 {self.spent}/{self._budget} 次重启：{what}"
-        self._say(group, tr(lang, en, zh))
-        return True
+            failure = failure_of(self._diagnosis.events(group.attempt, reports, earlier=False), lang, options.causes)
+            previous, self._previous = self._previous, failure
+            futile = bool(previous and options.restart == "by-cause" and is_futile(previous, failure))
+            what = failure.cause.summary.rstrip(".。") if failure.cause else what
+        if futile:
+            en = "not restarting: the same fault came twice, and a restart cannot cure it (--restart always overrides)"
+            zh = "不再重启：同一错误连续出现两次，且重启无法解决（用 --restart always 可强制重启）"
+            return replace(self._end(group, reports), notice=tr(lang, en, zh))
+        number = self.spent + 1
+        en, zh = f"restart {number} of {self.budget}: {what}", f"第 {number}/{self.budget} 次重启：{what}"
+        return Decision(action="restart", notice=tr(lang, en, zh))
 
-    def _say(self, group: WorkerGroup, text: str) -> None:
-        self.said = text
-        group.notify(text)
+    def _without_culprit(self, group: WorkerGroup, ending: Decision) -> Decision:
+        membership, cause = group.coordinator.membership, ending.verdict.cause if ending.verdict else None
+        ranks = () if not cause else cause.ranks[:8] if cause.rank is None else (cause.rank,)
+        culprits = {index for index in map(membership.node_of, ranks) if index is not None}
+        if len(culprits) != 1 or len(membership.nodes) == 1:
+            return ending
+        return replace(ending, action="regroup", notice=self._regrouping(group, culprits), dismissed=min(culprits))
+
+    @staticmethod
+    def _regrouping(group: WorkerGroup, gone: Collection[int]) -> str:
+        lang = group.options.lang
+        who = ", ".join(group.coordinator.membership.name(index, lang) for index in sorted(gone)[:3])
+        what = tr(lang, f"{who} has left", f"{who} 已离开") if gone else tr(lang, "a node has arrived", "有新节点加入")
+        return what + tr(lang, ", so the job regroups; that spends no restart", "，作业将重新组队（不消耗重启次数）")

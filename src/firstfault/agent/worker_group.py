@@ -6,14 +6,18 @@ import os
 import re
 import time
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from firstfault import units
 from firstfault.agent.context import Context
 from firstfault.agent.monitors.api import Rank
 from firstfault.agent.monitors.runner import Monitors
 from firstfault.agent.options import Options
+from firstfault.cluster.api import Coordinator
 from firstfault.events.base import Event
 from firstfault.events.failure import Crashed, Exited, Raised
 from firstfault.events.job import Launched, Notice, RankStarted, Stopping, StopReason, Terminated
@@ -21,10 +25,17 @@ from firstfault.events.logged import Setting
 from firstfault.events.machine import Sample
 from firstfault.events.stall import DEFAULT_GROUP
 from firstfault.events.witnessed import Answer, Joined, Leaving, ProcessGroupDestroyed
-from firstfault.host.processes import is_alive, working_directory
+from firstfault.host.activity import total_cpu
+from firstfault.host.processes import is_alive, state, working_directory
+from firstfault.language import tr
+from firstfault.process.handle import ProcessHandle
 from firstfault.record.files import MirroredFile
 from firstfault.version import __version__
 
+if TYPE_CHECKING:
+    from firstfault.agent.monitors.probing import Prober
+
+_EXITING, _SLOWEST_EXIT = 2.0, 10.0  # seconds
 RANK_OUTPUT = 256 << 10
 COMMAND_OUTPUT = 4 << 20  # under `watch`, all ranks share one stream
 
@@ -41,16 +52,26 @@ class Worker(Struct, eq=False):
 
     rank: int
     local_rank: int
-    pid: int  # the process whose exit is the rank's
+    handle: ProcessHandle  # the process whose exit is the rank's
     main: int  # its Python process, which differs where a shell script stands in between
     found_at: float
     announced: bool = False
-    certain: bool = True  # under `watch`, False while only its variables say that it is a rank
+    certain: bool = True  # that `main` is a rank; False while only its variables or its parent say so
     alive: bool = True
     code: int | None = None
     joined: bool = False
     leaving: bool = False
+    raised: bool = False  # its main thread has, to the top
     stopped: bool = False  # by us
+    held: list[Event] = []  # how `main` ended, which is recorded only if that turns out to be the rank's end
+
+    @classmethod
+    def of(cls, handle: ProcessHandle, rank: int, local_rank: int) -> Worker:
+        return cls(rank, local_rank, handle, handle.pid, time.time())
+
+    @property
+    def pid(self) -> int:
+        return self.handle.pid
 
 
 class Stream:
@@ -78,11 +99,15 @@ class WorkerGroup:
         self.attempt = attempt
         self.world_size = world_size
         self.members: dict[int, Worker] = {}
-        self.stand_in: Worker | None = None  # shown to monitors while there is no member
+        self.stand_in: Worker | None = None  # shown to monitors while there is no worker
         self.reason: StopReason | None = None  # why the attempt must stop, once it must
-        self.monitors = Monitors(self, context.notices, lambda: context.loop.post(lambda: None))
-        self.published: dict[str, bytes] = {}
-        self._stopping = False
+        self.stranded = False  # another node has failed for good, and the ranks here go on
+        self.monitors = Monitors(self, context.notices, context.wake)
+        # The agent sets these three once the ranks run.
+        self.coordinator = Coordinator()
+        self.report_early: Callable[[], None] = lambda: None
+        self.end_lingering: Callable[[Worker], None] = lambda _: None
+        self._stop_is_recorded = self._lingering_is_reported = False
         self._streams: dict[int | None, Stream] = {}
 
     @property
@@ -93,32 +118,46 @@ class WorkerGroup:
     def folder(self) -> str | None:
         return str(part) if (part := self.context.recorder.part) else None
 
+    @property
+    def stopping(self) -> bool:
+        return self.reason is not None
+
+    @cached_property
+    def prober(self) -> Prober:
+        from firstfault.agent.monitors.probing import Prober
+
+        return Prober(self)
+
     def ranks(self) -> Sequence[Rank]:
         members = list(self.members.values()) or ([self.stand_in] if self.stand_in else [])
-        return [self._view(member) for member in sorted(members, key=lambda member: member.rank)]
+        return [self._view(worker) for worker in sorted(members, key=lambda worker: worker.rank)]
 
     def samples(self) -> Sequence[Sample]:
         return self.context.recorder.samples(self.attempt)
 
     def probe(self, pids: Collection[int], timeout: float, *, entries: bool = False) -> dict[int, Answer]:
-        return self.context.hub.probe(pids, timeout, entries)
+        return self.context.witnesses.probe(pids, timeout, entries)
 
     def record(self, event: Event) -> None:
         with self.context.notices.harmless("record"):
-            recorder = self.context.recorder
-            host, when = event.host or recorder.header.host, event.time or time.time()
-            recorder.add(replace(event, host=host, time=when, attempt=self.attempt))
+            self.context.recorder.add(self.stamped(event))
+
+    def stamped(self, event: Event) -> Event:
+        host, when = event.host or self.context.recorder.header.host, event.time or time.time()
+        return replace(event, host=host, time=when, attempt=self.attempt)
 
     def publish(self, name: str, content: bytes) -> None:
-        self.published[name] = content
         self.context.recorder.publish(name, content)
 
     def notify(self, text: str) -> None:
         self.record(Notice(text=text))
         self.context.notices.say(text)
 
-    def stop_hung(self) -> None:
-        self.context.loop.post(lambda: self.must_stop("hang"))
+    def stop(self, reason: StopReason) -> None:
+        self.context.loop.post(lambda: self.must_stop(reason))
+
+    def stop_lingering(self, rank: int) -> None:
+        self.context.loop.post(lambda: self.end_lingering(self.members[rank]))
 
     # All that follows is for the main thread.
 
@@ -148,24 +187,24 @@ class WorkerGroup:
             self._streams[rank] = Stream(tail, COMMAND_OUTPUT if rank is None else RANK_OUTPUT)
         return self._streams[rank]
 
-    def announce(self, member: Worker) -> None:
-        if not member.announced:
-            member.announced = True
+    def announce(self, worker: Worker) -> None:
+        if not worker.announced:
+            worker.announced = True
             self.record(
-                RankStarted(rank=member.rank, local_rank=member.local_rank, pid=member.pid, time=member.found_at)
+                RankStarted(rank=worker.rank, local_rank=worker.local_rank, pid=worker.pid, time=worker.found_at)
             )
 
     def alive(self) -> list[Worker]:
-        return [member for member in self.members.values() if member.alive]
+        return [worker for worker in self.members.values() if worker.alive]
 
-    def witnessed(self, event: Event, member: Worker, *, helper: bool) -> None:
+    def witnessed(self, event: Event, worker: Worker, *, helper: bool) -> None:
         """Record a witness's report as that rank's."""
         if helper and isinstance(event, Leaving | Setting):
             return
         if not isinstance(event, Setting):
-            self.announce(member)
+            self.announce(worker)
         if isinstance(event, Joined):
-            member.joined = True
+            worker.joined = True
             self.world_size = self.world_size or event.world_size
         if isinstance(event, Raised | Crashed):
             event = replace(event, helper=helper or event.helper)
@@ -175,46 +214,80 @@ class WorkerGroup:
             groups = (replace(group, members=()) if group.name == DEFAULT_GROUP else group for group in event.groups)
             event = replace(event, groups=tuple(groups))
         if not helper and (isinstance(event, Leaving) or is_fatal(event)):
-            member.leaving = True
-        self.record(replace(event, rank=member.rank))
+            worker.leaving = True
+        self.record(replace(event, rank=worker.rank))
 
-    def exited(self, member: Worker, code: int | None) -> None:
-        self.announce(member)
-        member.alive, member.code = False, code
-        rank, local_rank = member.rank, member.local_rank
-        self.record(Exited(rank=rank, local_rank=local_rank, pid=member.pid, code=code, stopped=member.stopped))
+    def exited(self, worker: Worker, code: int | None) -> None:
+        self.announce(worker)
+        worker.alive, worker.code = False, code
+        rank, local_rank = worker.rank, worker.local_rank
+        self.record(Exited(rank=rank, local_rank=local_rank, pid=worker.pid, code=code, stopped=worker.stopped))
 
-    def if_it_lingers(self, pid: int, action: Callable[[], None]) -> None:
-        """For a process whose main thread has raised to the top."""
-        self.context.loop.later(self.options.linger_timeout, lambda: action() if is_alive(pid) else None)
+    def raised(self, worker: Worker) -> None:
+        """Its main thread has raised to the top. Most such ranks have exited a moment later."""
+        worker.raised = True
+        began, cpu = time.monotonic(), total_cpu([worker.main])
+
+        def look() -> None:
+            # An ordinary exit keeps the main thread busy for a moment, and for longer on a machine that is busy too.
+            exiting = state(worker.main) in ("R", "D") and total_cpu([worker.main]) - cpu < _EXITING
+            if exiting and time.monotonic() - began < _SLOWEST_EXIT:
+                self.context.loop.later(0.25, look)
+            else:
+                self._report_lingering(worker)
+
+        self.context.loop.later(_EXITING, look)
 
     def must_stop(self, reason: StopReason) -> None:
         if self.reason is None:
             self.reason = reason
-            self.stopping(reason)
+            self.record_stop(reason)
 
-    def stopping(self, reason: StopReason) -> None:
-        if not self._stopping:
-            self._stopping = True
+    def record_stop(self, reason: StopReason) -> None:
+        if not self._stop_is_recorded:
+            self._stop_is_recorded = True
             self.record(Stopping(reason=reason))
+
+    def resume(self, *, stranded: bool) -> None:
+        """The ranks are not stopped after all. One that has failed meanwhile is a reason of its own."""
+        failed = stranded and any(worker.code for worker in self.members.values())
+        self.reason, self.stranded, self._stop_is_recorded = "rank-failed" if failed else None, stranded, False
+        self.monitors.resume()
 
     def terminating(self, number: int) -> None:
         """From here on, what befalls the ranks is our doing."""
         self.record(Terminated(signal=number))
-        for member in self.alive():
-            member.stopped = True
+        for worker in self.alive():
+            worker.stopped = True
 
-    def _view(self, member: Worker) -> Rank:
-        streams = (self._streams.get(member.rank), self._streams.get(None))
+    def _report_lingering(self, worker: Worker) -> None:
+        lingers = worker.raised and worker.alive and is_alive(worker.main)
+        if lingers and not (self.reason or self._lingering_is_reported):
+            self._lingering_is_reported, lang = True, self.options.lang
+            limit = units.duration(self.options.linger_timeout, lang)
+            en = (
+                f"rank {worker.rank} has raised, but has not exited; "
+                f"it is stopped only if other ranks wait for it and it does no work for {limit}"
+            )
+            zh = (
+                f"rank {worker.rank} 已抛出异常，但进程尚未退出；"
+                f"只有其他 rank 在等它，且它连续 {limit}没有任何动作，才会被终止"
+            )
+            self.notify(tr(lang, en, zh))
+            self.report_early()
+
+    def _view(self, worker: Worker) -> Rank:
+        streams = (self._streams.get(worker.rank), self._streams.get(None))
         stream = next((stream for stream in streams if stream and stream.heard_at), None)
         return Rank(
-            rank=member.rank,
-            local_rank=member.local_rank,
-            pid=member.main if member.main == member.pid or is_alive(member.main) else member.pid,
-            alive=member.alive,
-            code=member.code,
-            joined=member.joined,
-            leaving=member.leaving,
+            rank=worker.rank,
+            local_rank=worker.local_rank,
+            pid=worker.main if worker.main == worker.pid or is_alive(worker.main) else worker.pid,
+            alive=worker.alive,
+            code=worker.code,
+            joined=worker.joined,
+            leaving=worker.leaving,
+            raised=worker.raised and is_alive(worker.main),
             output_at=stream.heard_at if stream else None,
             last_output=stream.last_line() if stream else "",
         )

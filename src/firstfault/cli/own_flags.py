@@ -30,7 +30,7 @@ def add_shared(parser: JobParser) -> None:
     add_own(parser, "--on-failure", "CMD", "run CMD with the verdict's JSON on stdin")
     add_own(parser, "--lang", "en|zh", "language of the report (default: the locale)", one_of("en", "zh"))
     add_own(parser, "--plain-exit", None, "exit 1 on any failure, as torchrun does")
-    add_own(parser, "--keep-children", None, "spare what a successful job leaves running")
+    add_own(parser, "--keep-children", None, "spare what a failed job leaves running")
     # These are in docs/commands.md only, so that the help fits a screen.
     add_own(parser, "--linger-timeout", "S", argparse.SUPPRESS, seconds)
     add_own(parser, "--on-failure-timeout", "S", argparse.SUPPRESS, seconds)

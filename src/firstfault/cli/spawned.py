@@ -8,13 +8,15 @@ import sys
 
 import msgspec
 
+from firstfault.agent.agent import Agent
 from firstfault.agent.context import Context
-from firstfault.agent.workers.spawned import SpawnedRanks
+from firstfault.agent.workers.spawned import SpawnedWorkers
 from firstfault.check import quick
 from firstfault.cli.flags import JobParser
 from firstfault.cli.own_flags import add_shared, add_shutdown_timeout, options_from, policy_from
 from firstfault.errors import FirstfaultError
 from firstfault.process.output.console import open_standard_descriptors
+from firstfault.rendezvous.api import RendezvousHandler
 
 
 def main(channel: socket.socket) -> None:
@@ -31,7 +33,11 @@ def main(channel: socket.socket) -> None:
     context = Context(options, policy_from(args))
     for warning in quick.warnings(options.lang):
         context.notices.warn(warning)
-    SpawnedRanks(context, channel).serve()
+    workers = SpawnedWorkers(context, channel)
+    if workers.await_ranks():
+        Agent(context, workers, RendezvousHandler()).run()
+    else:
+        context.recorder.discard_if_empty()
 
 
 if __name__ == "__main__":

@@ -59,7 +59,8 @@ def waiting_for(state: RendezvousFailed, lang: Lang) -> str:
         f"{state.arrived} of {state.expected} nodes arrived{here}",
         f"应到 {state.expected} 个节点，已到 {state.arrived} 个{here}",
     )
-    return count + (tr(lang, "; missing: ", "；未到：") + _absent(state, lang) if state.absent else "")
+    missing = tr(lang, "; missing: ", "；未到：") + _absent(state, lang) if state.absent else ""
+    return count + missing + (state.turned_away and tr(lang, "; turned away: ", "；已拒绝：") + state.turned_away)
 
 
 def _listed(names: tuple[str, ...], count: int) -> str:
@@ -129,7 +130,7 @@ def _losses(scene: Scene, lang: Lang) -> Iterator[Finding]:
         host=first.name,
         values={name: value for name, value in values.items() if value},
         evidence=(Evidence("launcher", None, _seen(first)),),
-        alternatives=("network.node-cut-off",) if first.how == "reset" else (),
+        alternatives={"reset": ("network.node-cut-off",), "silent": ("killed.node-vanished",)}.get(first.how, ()),
     )
 
 
@@ -139,7 +140,9 @@ def _seen(lost: NodeLost) -> str:
     if lost.how == "reset":
         return f"{lost.host} saw its connection with {lost.address} reset"
     if lost.how == "closed":
-        return f"{lost.host} saw the connection from {lost.address} close without a word"
+        return f"{lost.host} found the launcher at {lost.address} gone without a word, though its machine answers"
+    if lost.how == "silent":
+        return f"{lost.host} heard nothing from the launcher at {lost.address} for {lost.silent_for:.0f} s"
     return f"{lost.host} heard nothing from {lost.address} for {lost.silent_for:.0f} s, not even from its kernel"
 
 

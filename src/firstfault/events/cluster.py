@@ -6,7 +6,7 @@ from typing import Literal
 
 from firstfault.events.base import Event
 
-Loss = Literal["closed", "reset", "unreachable", "isolated"]
+Loss = Literal["closed", "reset", "unreachable", "isolated", "silent"]
 Obstacle = Literal[
     "absent", "unreachable", "port-taken", "size-differs", "rank-taken", "other-job", "backend", "cannot-start"
 ]
@@ -25,14 +25,15 @@ class RendezvousFailed(Event, frozen=True, kw_only=True, tag="unassembled"):
     absent_hosts: tuple[str, ...] = ()  # the first few, where a list of hosts was given
     text: str = ""  # the system's own words, or the values in conflict
     waited: float = 0.0
+    turned_away: str = ""  # the last launcher that came but did not fit, and why
 
 
 class NodeLost(Event, frozen=True, kw_only=True):
     """Another node's launcher fell silent. `host` is the one that noticed.
 
-    `closed`: its process ended. `reset`: so it did, with data unread, unless a firewall broke the connection.
-    `unreachable`: its machine does not answer. `isolated`: no machine answers, so the node named
-    is the one that noticed.
+    `closed`: its process has ended, and its machine answers. `reset`: so it seemed, unless a firewall was at work.
+    `unreachable`: its machine does not answer. `isolated`: no machine answers, so the node named is the one that
+    noticed. `silent`: a firewall keeps us from telling these apart.
     """
 
     how: Loss

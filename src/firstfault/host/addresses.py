@@ -12,11 +12,6 @@ from firstfault.events.cluster import WrongInterface
 from firstfault.host.interfaces import GLOO, NCCL, chosen
 
 
-def plain(address: str) -> str:
-    """An IPv4 address as a socket for both families reports it, made IPv4 again."""
-    return address.removeprefix("::ffff:")
-
-
 def endpoint(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
@@ -68,13 +63,11 @@ def candidates(meeting_host: str | None) -> tuple[str, ...]:
     return *outward[:16], "127.0.0.1"
 
 
-def answers(address: str, port: int, timeout: float) -> bool:
-    """Whether that machine is there. A refusal is an answer too."""
-    try:
+def accepts(address: str, port: int, timeout: float) -> bool:
+    with contextlib.suppress(OSError, UnicodeError):
         socket.create_connection((address, port), timeout).close()
-    except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
-    return True
+        return True
+    return False
 
 
 def interfaces() -> dict[str, list[str]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Collection
 
 
 def read_bytes(path: str) -> bytes:
@@ -71,6 +72,13 @@ def program_name(pid: int) -> str:
         return ""
 
 
+def command_line(pid: int) -> str:
+    try:
+        return read_bytes(f"/proc/{pid}/cmdline").replace(b"\0", b" ").decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
 def working_directory() -> str:
     """Ours. Unlike `os.getcwd`, this still tells where it was after the folder was removed."""
     return os.readlink("/proc/self/cwd")
@@ -89,15 +97,15 @@ def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def descendants(pid: int) -> list[int]:
-    """Every live descendant, parents before their children.
+def descendants(pid: int, without: Collection[int] = ()) -> list[int]:
+    """Every live descendant, parents before their children. `without` are left out, with theirs.
 
     /proc/PID/task/*/children would be quicker, but it may skip a child while another one exits.
     """
     children: dict[int, list[int]] = {}
     dead = set()
     for other in all_pids():
-        if fields := stat_fields(other):
+        if other not in without and (fields := stat_fields(other)):
             children.setdefault(int(fields[1]), []).append(other)
             if _has_ended(fields):
                 dead.add(other)

@@ -8,7 +8,6 @@ import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from string import ascii_lowercase
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
@@ -17,9 +16,6 @@ from firstfault.errors import UsageError
 from firstfault.launchers import ports
 from firstfault.launchers.devices import Devices
 from firstfault.launchers.spec import STDOUT, Placement, Policy, Route, WorkerSpec
-
-if TYPE_CHECKING:
-    from firstfault.rendezvous.meeting import Meeting
 
 _LONGEST_VARIABLE = 48000  # Paddle's own bound, well inside the kernel's
 
@@ -78,13 +74,6 @@ class PaddleJob:
         self.policy = spec.policy
         self.pod = "".join(ascii_lowercase[byte % 26] for byte in os.urandom(6))
         self._reserved: socket.socket | None = None
-
-    def meeting(self, timeout: float | None) -> Meeting | None:
-        if self.spec.meeting.max_nodes == 1:
-            return None
-        from firstfault.rendezvous.paddle_meeting import meeting
-
-        return meeting(self, timeout)
 
     def place(self) -> Placement:
         given, share = self.spec.meeting, self.offer()

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import signal
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from msgspec import Struct
-
-if TYPE_CHECKING:
-    from firstfault.rendezvous.meeting import Meeting
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 STDOUT, STDERR = 1, 2
@@ -44,6 +41,7 @@ class Placement(Struct, frozen=True, kw_only=True):
     world_size: int
     master_addr: str
     master_port: int
+    agent_store: bool = False  # torch: we serve the store at that port, and not rank 0
     restarts: int = 0  # spent so far; a change of membership begins an attempt but spends none
     endpoints: tuple[str, ...] = ()  # Paddle: `ip:port` of every trainer
     servers: tuple[str, ...] = ()  # and of every parameter server
@@ -74,9 +72,6 @@ class Job(Protocol):
 
     @property
     def policy(self) -> Policy: ...
-
-    def meeting(self, timeout: float | None) -> Meeting | None:
-        """How to find the other nodes, waiting that long for them if it is not None. None on one node."""
 
     def place(self) -> Placement:
         """On one node, choose addresses for an attempt. Raises UsageError if one that was asked for is taken."""

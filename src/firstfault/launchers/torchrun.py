@@ -6,7 +6,6 @@ import os
 import socket
 from pathlib import Path
 from string import Template
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -14,9 +13,6 @@ from firstfault.launchers import ports
 from firstfault.launchers.devices import listed, nccl_errors_variable
 from firstfault.launchers.spec import STDERR, STDOUT, Placement, Policy, WorkerSpec
 from firstfault.launchers.torchrun_logs import LogSpec, TorchLogs, pass_on_error_file
-
-if TYPE_CHECKING:
-    from firstfault.rendezvous.meeting import Meeting
 
 
 class Rendezvous(Struct, frozen=True, kw_only=True):
@@ -61,21 +57,14 @@ class TorchJob:
         self._reserved: socket.socket | None = None
         self._error_files: dict[int, Path] = {}
 
-    def meeting(self, timeout: float | None) -> Meeting | None:
-        if self.spec.rendezvous.max_nodes == 1:
-            return None
-        from firstfault.rendezvous.torch_meeting import meeting
-
-        return meeting(self.spec, timeout)
-
     def place(self) -> Placement:
-        meeting = self.spec.rendezvous
-        static = meeting.backend == "static"
-        if static and meeting.port:
-            self._reserved = self._reserved or ports.reserve_given(meeting.port, "--master-port")
+        given = self.spec.rendezvous
+        static = given.backend == "static"
+        if static and given.port:
+            self._reserved = self._reserved or ports.reserve_given(given.port, "--master-port")
         else:
             self._reserved = ports.reserve()  # a new one for each attempt, so that no old address can be read
-        address = (meeting.host if static and meeting.port else meeting.local_addr) or "127.0.0.1"
+        address = (given.host if static and given.port else given.local_addr) or "127.0.0.1"
         port = self._reserved.getsockname()[1]
         return Placement(world_size=self.spec.workers, master_addr=address, master_port=port)
 
@@ -97,6 +86,11 @@ class TorchJob:
         arguments = (Template(argument).safe_substitute(local_rank=local_rank) for argument in spec.arguments)
         own = self._variables(placement, local_rank)
         own["TORCHELASTIC_ERROR_FILE"] = self._error_files[rank] if folder else ""
+        if placement.agent_store:  # for the witness, which lets a script open a store of its own at another port
+            own |= {
+                "FIRSTFAULT_STORE_PORT": placement.master_port,
+                "FIRSTFAULT_STORE_RUN": own["TORCHELASTIC_ERROR_FILE"],
+            }
         defaults = {self._nccl_errors: "1"} | ({"OMP_NUM_THREADS": "1"} if spec.workers > 1 else {})
         return WorkerSpec(
             rank=rank,
@@ -126,7 +120,7 @@ class TorchJob:
             "TORCHELASTIC_RESTART_COUNT": placement.restarts,
             "TORCHELASTIC_MAX_RESTARTS": spec.policy.max_restarts,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": spec.signals_to_handle,
-            "TORCHELASTIC_USE_AGENT_STORE": False,  # rank 0 hosts the store, so each attempt has a fresh one
+            "TORCHELASTIC_USE_AGENT_STORE": placement.agent_store,
         }
         if spec.virtual_local_rank:
             visible = listed("CUDA_VISIBLE_DEVICES")

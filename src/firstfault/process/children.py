@@ -1,27 +1,32 @@
-"""Starting, signalling and reaping the job's processes."""
+"""Our descendants: starting them, reaping them, and finding those that are left."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import os
 import resource
 import signal
 import subprocess
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
+from firstfault import log
 from firstfault.errors import UsageError
-from firstfault.host.processes import descendants
+from firstfault.host.processes import descendants, descends_from
 from firstfault.launchers.spec import WorkerSpec
 from firstfault.process import kernel
+from firstfault.process.handle import ProcessHandle
 
 _OWN_THREAD_ONLY = 0x20000000  # __WNOTHREAD
 _KILL_TIMEOUT = 10.0  # a process in uninterruptible sleep outlasts even SIGKILL
 _OPEN_FILES_WANTED = 1 << 16
 
 _open_files_given = resource.getrlimit(resource.RLIMIT_NOFILE)
-_ties: dict[int, tuple[int, int]] = {}  # by process group; like descriptors, they belong to the whole process
+# Like descriptors, these belong to the whole process.
+_ties: dict[ProcessHandle, tuple[int, int]] = {}  # by the leader of each process group
+side_processes: set[ProcessHandle] = set()  # ours and not the job's, so they outlive an attempt
 
 
 def raise_open_files() -> None:
@@ -31,8 +36,8 @@ def raise_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES_WANTED)), hard))
 
 
-def start(worker: WorkerSpec, stdout: int, stderr: int, keep: int | None = None) -> int:
-    """Returns its pid. Call it on the main thread, which the worker dies with and is reaped by."""
+def start(worker: WorkerSpec, stdout: int, stderr: int, keep: int | None = None) -> ProcessHandle:
+    """Call it on the main thread, which the worker dies with and is reaped by."""
 
     def prepare() -> None:
         kernel.signal_at_parents_death(signal.SIGKILL)
@@ -61,34 +66,33 @@ def start(worker: WorkerSpec, stdout: int, stderr: int, keep: int | None = None)
         os.close(stdout)
         os.close(stderr)
     process.returncode = 0  # or Popen would reap it behind our back
-    tie(process.pid)
-    return process.pid
+    return tie(ProcessHandle(process.pid))
 
 
-def tie(group: int) -> None:
-    """That process group dies with us, even if the launcher is killed at the same moment."""
-    for gone in [known for known in _ties if known == group or not _has_members(known)]:
-        kernel.close_quietly(_ties.pop(gone))
-    with contextlib.suppress(OSError):
+def tie(leader: ProcessHandle) -> ProcessHandle:
+    """Its process group dies with us, even if the launcher is killed at the same moment."""
+    for gone in [known for known in _ties if not known.group_has_members()]:
+        _close_quietly(_ties.pop(gone))
+    with log.suppress(OSError):
         pipe = os.pipe()
         if pipe[1] > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:  # the job's output needs them more
-            kernel.close_quietly(pipe)
+            _close_quietly(pipe)
         else:
-            _ties[group] = pipe
-            kernel.kill_when_closed(pipe, group)
+            _ties[leader] = pipe
+            leader.kill_group_when_closed(pipe)
+    return leader
 
 
 def untie_all() -> None:
     while _ties:
-        kernel.close_quietly(_ties.popitem()[1])
+        _close_quietly(_ties.popitem()[1])
 
 
-def _has_members(group: int) -> bool:
-    try:
-        os.killpg(group, 0)
-    except OSError:
-        return False
-    return True
+def _close_quietly(pipe: tuple[int, int]) -> None:
+    for end in pipe:
+        fcntl.fcntl(end, fcntl.F_SETFL, 0)
+    for end in pipe:
+        os.close(end)
 
 
 def reap() -> Iterator[tuple[int, int]]:
@@ -98,32 +102,34 @@ def reap() -> Iterator[tuple[int, int]]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
-def send(pids: Iterable[int], number: int) -> None:
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, number)
-
-
-def ask_to_stop(pids: Collection[int], number: int) -> None:
-    """A negative pid is a process group. SIGCONT follows, since a stopped process acts on nothing else."""
-    send(pids, number)
-    send(pids, signal.SIGCONT)
-
-
 def remaining(spared: Collection[int] = ()) -> list[int]:
-    """Our live descendants, less those spared and theirs."""
+    """Our live descendants, less our side processes, those spared, and theirs."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:  # which saves reading all of /proc
         return []
-    left_out = {other for pid in spared for other in (pid, *descendants(pid))}
-    return [pid for pid in descendants(os.getpid()) if pid not in left_out]
+    roots = (*spared, *(side.pid for side in set(side_processes) if side.alive))
+    return descendants(os.getpid(), without=roots)
 
 
-def kill_all(spared: Collection[int] = ()) -> list[int]:
-    """Again and again, because a process may fork as we kill. Returns those that would not die."""
+def handles(pids: Collection[int], ancestor: int | None = None) -> Iterator[ProcessHandle]:
+    """Of those that, now that they are held, still descend from that process, or from us."""
+    return (handle for handle in map(ProcessHandle, pids) if descends_from(handle.pid, ancestor or os.getpid()))
+
+
+def kill(find: Callable[[], Iterable[ProcessHandle]], why: str) -> list[int]:
+    """Again and again, because a process may fork as we kill. Returns the pids of those that would not die."""
     deadline = time.monotonic() + _KILL_TIMEOUT
-    while (pids := remaining(spared)) and time.monotonic() < deadline:
-        send(pids, signal.SIGKILL)
+    while True:
+        pids = []
+        for handle in find():
+            handle.send(signal.SIGKILL, why)
+            pids.append(handle.pid)
+        if not pids or time.monotonic() > deadline:
+            return pids
         time.sleep(0.01)
-    return pids
+
+
+def kill_all(why: str, spared: Collection[int] = ()) -> None:
+    side_processes.clear()
+    kill(lambda: handles(remaining(spared)), why)

@@ -10,7 +10,6 @@ that was told to end and does not, such as one that waits for a dead file system
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import math
 import os
@@ -24,11 +23,13 @@ from typing import NoReturn
 
 import msgspec
 
+from firstfault import log
 from firstfault.events.job import Signalled
 from firstfault.host.processes import is_stopped, program_name
 from firstfault.language import Lang, tr
 from firstfault.launchers.spec import STDERR, STOP_SIGNALS
 from firstfault.process import children, kernel
+from firstfault.process.handle import ProcessHandle
 from firstfault.process.output.console import open_standard_descriptors
 
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
@@ -67,10 +68,10 @@ def guarded(supervise: Callable[[int], int], handled: Collection[int], patience:
         os.close(writing)
         _become_supervisor(supervise, reading, patience, lang)
     os.close(reading)
-    code = _pass_signals_on(supervisor, writing, handled, patience)
+    code = _pass_signals_on(ProcessHandle(supervisor), writing, handled, patience)
     if code is not None and code >= 0:
         return code
-    children.kill_all(inherited)
+    children.kill_all("our supervisor is gone, or does not end", inherited)
     if code is None:
         en = "our supervisor did not end when told to, so it was killed with the job; a file system may hang"
         _say(tr(lang, en, "监管进程收到信号后迟迟未退出，已连同作业一起强制终止；可能有文件系统卡住"))
@@ -93,8 +94,8 @@ def _become_supervisor(supervise: Callable[[int], int], lifeline: int, patience:
         code = supervise(lifeline)
         children.untie_all()
     except BaseException as error:
-        with contextlib.suppress(OSError):
-            children.kill_all()
+        with log.suppress(OSError):
+            children.kill_all("our supervisor has failed")
         code = _give_up(error, lang)
     finally:
         os._exit(code)
@@ -105,11 +106,11 @@ def _end_after_launcher(lifeline: int, patience: float) -> None:
     waiter.register(lifeline, select.POLLHUP)
     waiter.poll()
     time.sleep(min(patience, threading.TIMEOUT_MAX / 2))
-    children.kill_all()
+    children.kill_all("the launcher is gone, and our supervisor does not end")
     os._exit(1)
 
 
-def _pass_signals_on(supervisor: int, lifeline: int, handled: Collection[int], patience: float) -> int | None:
+def _pass_signals_on(supervisor: ProcessHandle, lifeline: int, handled: Collection[int], patience: float) -> int | None:
     """The supervisor's code, or None if it has outstayed our patience."""
     os.set_blocking(lifeline, False)
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGALRM})
@@ -118,18 +119,18 @@ def _pass_signals_on(supervisor: int, lifeline: int, handled: Collection[int], p
     while ticks_left > 0:
         info = signal.sigwaitinfo({*handled, signal.SIGCHLD, signal.SIGALRM})
         if info.si_signo == signal.SIGCHLD:
-            if (code := dict(children.reap()).get(supervisor)) is not None:
+            if (code := dict(children.reap()).get(supervisor.pid)) is not None:
                 return code
         elif info.si_signo == signal.SIGALRM and not info.si_pid:
             ticks_left -= 1
-            children.send([supervisor], signal.SIGCONT)
+            supervisor.send(signal.SIGCONT, "the job would wait for a stopped supervisor")
         else:
             _tell(lifeline, info)
             if info.si_signo not in PASSED_ON:
                 hurried = told and info.si_signo == signal.SIGINT
                 ticks_left, told = min(ticks_left, _PATIENCE_IF_HURRIED if hurried else patience), True
-                children.send([supervisor], signal.SIGCONT)
-        if (told or is_stopped(supervisor)) and not signal.getitimer(signal.ITIMER_REAL)[0]:
+                supervisor.send(signal.SIGCONT, "the job would wait for a stopped supervisor")
+        if (told or is_stopped(supervisor.pid)) and not signal.getitimer(signal.ITIMER_REAL)[0]:
             signal.alarm(1)
     return None
 
@@ -137,7 +138,7 @@ def _pass_signals_on(supervisor: int, lifeline: int, handled: Collection[int], p
 def _tell(lifeline: int, info: signal.struct_siginfo) -> None:
     sender = program_name(info.si_pid)
     sent = Signalled(signal=info.si_signo, sender_pid=info.si_pid, sender_uid=info.si_uid, sender=sender)
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         os.write(lifeline, msgspec.json.encode(sent) + b"\n")
 
 
@@ -155,6 +156,6 @@ def _give_up(error: BaseException, lang: Lang) -> int:
 
 def _say(text: str) -> None:
     """Our signals are blocked, so a reader that has stalled must not be waited for."""
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         if select.select([], [STDERR], [], 3)[1]:
             os.write(STDERR, f"firstfault: {text}\n".encode(sys.stderr.encoding if sys.stderr else "utf-8", "replace"))

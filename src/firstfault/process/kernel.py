@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import fcntl
 import os
-import signal
 import struct
 
 from firstfault.host.processes import stat_fields
@@ -23,25 +22,6 @@ def adopt_orphans() -> None:
 
 def signal_at_parents_death(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number), 0, 0, 0)
-
-
-def kill_when_closed(pipe: tuple[int, int], group: int) -> None:
-    """Have the kernel kill that process group when either end closes, as both do at our death.
-
-    It holds the group itself and not its number, so a pid that is used again is safe.
-    """
-    for end in pipe:
-        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def close_quietly(pipe: tuple[int, int]) -> None:
-    """Undo `kill_when_closed`."""
-    for end in pipe:
-        fcntl.fcntl(end, fcntl.F_SETFL, 0)
-    for end in pipe:
-        os.close(end)
 
 
 def rename(name: bytes) -> None:

@@ -18,7 +18,7 @@ def encode(event: Event) -> bytes:
     return json_line(event)
 
 
-def json_line(data: msgspec.Struct) -> bytes:
+def json_line(data: object) -> bytes:
     try:
         return msgspec.json.encode(data) + b"\n"
     except UnicodeEncodeError:  # a path or an argument that is not UTF-8 holds lone surrogates

@@ -1,6 +1,4 @@
-"""Many nodes. Nothing here is imported for a job on one node.
+"""How the nodes of a job find each other before each attempt, one module for each of the launchers' ways.
 
-Before each attempt the launchers *meet*, in the way of their dialect, and *gather* around one of them, the *leader*.
-The connections that they gather on stay open for the attempt, as a star: the *link*. A launcher comes to a gathering
-only when nothing of its last attempt is running, which is what fences one attempt from the next.
+A launcher comes to a rendezvous only when nothing of its last attempt is running, so two attempts never overlap.
 """

@@ -6,6 +6,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -29,11 +30,11 @@ class Side:
         if sys.platform == "linux" and not bootstrapping and "FIRSTFAULT_WITNESS" not in os.environ:
             self._start()
 
-    def tell(self, **word: object) -> None:
-        """The fields are those of `session.spawned.Word`."""
+    def tell(self, **message: object) -> None:
+        """The fields are those of `agent.workers.spawned.Message`."""
         try:
             if self._channel:
-                self._channel.sendall(json.dumps(word).encode() + b"\n", socket.MSG_NOSIGNAL)
+                self._channel.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
         except OSError as error:
             self._lose(error)
 
@@ -90,11 +91,16 @@ class Side:
         if isinstance(answer, str):
             self.close()
             raise UsageError(answer)
-        self.variables = answer or {}
+        if answer:
+            self.variables = answer["variables"]
+            ours.settimeout(_PATIENCE + answer["shutdown_timeout"])  # which a save that is under way may take
 
     def _lose(self, error: Exception) -> None:
         _warn(error)
-        self._process.kill()  # or it would take our silence for our death, and stop the ranks
+        from firstfault.process.handle import ProcessHandle
+
+        if self._process.poll() is None:
+            ProcessHandle(self._process.pid).send(signal.SIGKILL, "it would take the caller's silence for its death")
         self.close()
 
 

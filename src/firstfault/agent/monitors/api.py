@@ -8,7 +8,9 @@ from typing import Protocol
 from msgspec import Struct
 
 from firstfault.agent.options import Options
+from firstfault.cluster.api import Coordinator
 from firstfault.events.base import Event
+from firstfault.events.job import StopReason
 from firstfault.events.machine import Sample
 from firstfault.events.witnessed import Answer
 
@@ -23,6 +25,7 @@ class Rank(Struct, frozen=True, kw_only=True):
     code: int | None = None
     joined: bool = False  # it has set up its process group
     leaving: bool = False  # its main thread has ended
+    raised: bool = False  # to the top, and the process lives on
     output_at: float | None = None  # time.monotonic() of its last output; under `watch`, of the command's
     last_output: str = ""  # its last line; untrusted
 
@@ -39,6 +42,17 @@ class Live(Protocol):
 
     @property
     def world_size(self) -> int | None: ...
+
+    @property
+    def coordinator(self) -> Coordinator: ...
+
+    @property
+    def stopping(self) -> bool:
+        """Whether it has been decided that the attempt must end."""
+
+    @property
+    def stranded(self) -> bool:
+        """Whether the ranks here go on although another node has failed for good."""
 
     def ranks(self) -> Sequence[Rank]:
         """Under `watch` this grows as ranks are found; a command with none stands as rank 0."""
@@ -58,11 +72,14 @@ class Live(Protocol):
     def notify(self, text: str) -> None:
         """Print `firstfault: text` among the job's output."""
 
-    def stop_hung(self) -> None:
-        """End the attempt because --hang-timeout has passed."""
+    def stop(self, reason: StopReason) -> None:
+        """End the attempt."""
+
+    def stop_lingering(self, rank: int) -> None:
+        """That rank has raised, does no work, and keeps the others waiting."""
 
 
-class Monitor(Protocol):
+class Monitor:
     """Made for one attempt with its `Live`, and run on a thread of its own. If it raises, it is dropped."""
 
     def start(self) -> None:
@@ -70,6 +87,7 @@ class Monitor(Protocol):
 
     def tick(self) -> float:
         """Look once, and return the seconds until the next look."""
+        raise NotImplementedError
 
     def collect(self) -> None:
         """The attempt is about to be stopped: record what will be gone afterwards, within a second or so."""

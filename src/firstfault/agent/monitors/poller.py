@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from firstfault import log
+
 T = TypeVar("T")
 
 
@@ -67,5 +69,6 @@ class BackgroundPoller(Generic[T]):
         try:
             self._result = self._throttle.spend(self._work)
         except Exception as error:
+            log.swallowed(error)
             self._broken = True
             self._failed(error)

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import asdict, replace
 
 from firstfault.agent.monitors.api import Live, Rank
+from firstfault.agent.monitors.py_spy import python_stacks
 from firstfault.diagnose.hang.calls import fetching, innermost_call
 from firstfault.events.stall import ProcessState
 from firstfault.events.witnessed import Answer, Thread
-from firstfault.host import activity, stacks
+from firstfault.host import activity
 from firstfault.host.processes import descendants
 
 # Seconds. A witness that has the GIL answers in a millisecond, so these are spent only on one that cannot.
@@ -89,7 +90,7 @@ class Prober:
 
     def _spied_on(self, states: Sequence[ProcessState]) -> Iterable[ProcessState]:
         unread = [state.pid for state in states if state.pid and state.state != "X" and _needs_spy(state)]
-        found = stacks.python_stacks(unread, _SPYING)
+        found = python_stacks(unread, _SPYING)
         for state in states:
             if threads := found.get(state.pid or 0):
                 yield _with_spied(state, threads)

@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import partial
 from importlib import import_module
 from queue import Empty, SimpleQueue
 from typing import Literal
 
+from firstfault import log
 from firstfault.agent.monitors.api import Live, Monitor
 from firstfault.agent.notices import Notices
+from firstfault.rendezvous.api import RendezvousParameters
 
 Stage = Literal["collect", "finish"]
-Maker = Callable[[Live], Monitor]
 
 # Named, not imported: loading them then costs the job's start nothing, and cannot break it.
-MONITORS = {"sensors": "Sensors", "stall": "StallMonitor", "status": "Status"}
-
-
-def _load(name: str, live: Live) -> Monitor:
-    make: Maker = getattr(import_module(f"firstfault.agent.monitors.{name}"), MONITORS[name])
-    return make(live)
+_ALWAYS = {"sensors": "Sensors", "stall": "StallMonitor", "status": "Status", "linger": "LingerMonitor"}
 
 
 class Monitors:
@@ -29,38 +24,40 @@ class Monitors:
         self._live = live
         self._notices = notices
         self._wake = wake
-        self._makers: dict[str, Maker] = {name: partial(_load, name) for name in MONITORS}
-        self._orders: dict[str, SimpleQueue[Stage]] = {name: SimpleQueue() for name in MONITORS}
+        self._orders: dict[str, SimpleQueue[Stage]] = {}
         self._owed: dict[Stage, set[str]] = {}
         self._gone: set[str] = set()
 
-    def add(self, name: str, make: Maker) -> None:
-        """Before `start`. It takes the place of any monitor of that name."""
-        self._makers[name], self._orders[name] = make, SimpleQueue()
+    def start(self, parameters: RendezvousParameters) -> None:
+        for name, kind in _ALWAYS.items():
+            self._start(name, kind)
+        if parameters.max_nodes > 1:
+            self._start("nodes", "NodeMonitor", parameters.node_timeout)
 
-    def start(self) -> None:
-        for name in self._makers:
-            try:
-                threading.Thread(target=self._run, args=(name,), name=name, daemon=True).start()
-            except RuntimeError:  # the limit on processes is reached
-                self._gone.add(name)
+    def resume(self) -> None:
+        """The attempt goes on, so there will be evidence to collect again."""
+        self._owed.pop("collect", None)
 
     def begin(self, stage: Stage) -> None:
         """Does nothing the second time."""
         if stage not in self._owed:
-            self._owed[stage] = set(self._makers)
+            self._owed[stage] = set(self._orders)
             for orders in self._orders.values():
                 orders.put(stage)
-
-    def has_begun(self, stage: Stage) -> bool:
-        return stage in self._owed
 
     def done(self, stage: Stage) -> bool:
         return self._owed[stage] <= self._gone
 
-    def _run(self, name: str) -> None:
+    def _start(self, name: str, kind: str, *arguments: object) -> None:
+        self._orders[name] = SimpleQueue()
+        with log.suppress(RuntimeError):  # the limit on processes is reached
+            threading.Thread(target=self._run, args=(name, kind, arguments), name=name, daemon=True).start()
+            return
+        self._gone.add(name)
+
+    def _run(self, name: str, kind: str, arguments: tuple[object, ...]) -> None:
         with self._notices.harmless(f"{name} monitor"):
-            monitor = self._makers[name](self._live)
+            monitor = getattr(import_module(f"firstfault.agent.monitors.{name}"), kind)(self._live, *arguments)
             monitor.start()
             self._follow_orders(name, monitor)
         self._gone.add(name)
@@ -78,5 +75,5 @@ class Monitors:
                 monitor.finish()
                 return
             monitor.collect()
-            self._owed[stage].discard(name)
+            self._owed.get(stage, set()).discard(name)
             self._wake()

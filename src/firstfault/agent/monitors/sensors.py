@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from firstfault.agent.monitors.api import Live, Rank
+from firstfault.agent.monitors.api import Live, Monitor, Rank
 from firstfault.agent.monitors.leaks import LeakMonitor
 from firstfault.agent.monitors.poller import BackgroundPoller, CpuThrottle
 from firstfault.events.logged import Setting
@@ -28,7 +28,7 @@ _QUICKEST = 0.2
 _DYING = 0.5  # seconds from the kernel's count of a kill until the victim has let go of its memory, at most
 
 
-class Sensors:
+class Sensors(Monitor):
     def __init__(self, live: Live) -> None:
         self._watch = MemoryWatch()  # first, for a kill that comes before the baseline is never seen
         self._live = live

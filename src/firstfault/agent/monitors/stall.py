@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
 from firstfault import units
-from firstfault.agent.monitors.api import Live
+from firstfault.agent.monitors.api import Live, Monitor
 from firstfault.agent.monitors.flight import Dumps
 from firstfault.agent.monitors.probing import Prober
+from firstfault.cluster.api import Look
 from firstfault.diagnose.hang import standstill, words
 from firstfault.diagnose.hang.calls import innermost_call
 from firstfault.diagnose.hang.progress import Change, Tracker
 from firstfault.diagnose.hang.straggler import Straggler, Stragglers
 from firstfault.events.stall import ProcessState, Resumed, Snapshot, packed
 from firstfault.language import tr
-
-Look = Callable[[bool], Sequence[ProcessState]]  # the states of the ranks; if told to look deeply, of their helpers too
 
 _LOOKS_PER_THRESHOLD = 10
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 3.0
@@ -27,13 +27,13 @@ _BURST_LOOKS, _BURST_SECONDS, _BURST_PAUSE = 40, 1.5, 0.02
 _SUSPENDED = 5.0  # seconds late, past which we were not running ourselves, as when a scheduler suspends the job
 
 
-class StallMonitor:
-    """Decides from what `look` returns and nothing else, so that one node can watch for all."""
+class StallMonitor(Monitor):
+    """One node watches for all. The others only look, since their ranks may be waiting for work elsewhere."""
 
     def __init__(self, live: Live, look: Look | None = None) -> None:
         self._live = live
         self._prober = Prober(live)
-        self._look = look or self._prober.look
+        self._look = partial(live.coordinator.survey, own=look or self._prober.look)
         self._dumps = Dumps(live.folder)
         self._tracker = Tracker()
         self._last_alive: dict[int, ProcessState] = {}
@@ -46,15 +46,18 @@ class StallMonitor:
         self._still_lately = False  # at the last look, not counting ranks that have ended since
         self._reported: float | None = None  # when the stall that we announced began
         self._stopped = False  # by us, with the evidence already recorded
-        self._ending = False
+        self._collected = False
 
     def start(self) -> None:
         self._looked_at = time.monotonic()
 
     def tick(self) -> float:
         if self._ending:
-            return _LONGEST_PAUSE
+            return self._pause
         change = self._note(self._look(False))
+        if not self._live.coordinator.watches_job:
+            self._quiet = 0.0
+            return self._pause
         if straggler := self._stragglers.update(self._tracker.states, change.moved):
             self._name(straggler)
         if self._quiet and (self._must_report() or self._must_stop()) and (states := self._confirmed(change)):
@@ -62,8 +65,8 @@ class StallMonitor:
         return self._pause
 
     def collect(self) -> None:
-        self._ending = True
-        if not self._stopped:
+        self._collected = True
+        if not (self._stopped or self._live.coordinator.hung):
             states = self._prober.look(True) if self._was_still() else self._prober.hurried_look()
             self._record([self._as_last_seen(state) for state in states])
         self._dumps.let_finish(expected=len(self._live.ranks()))
@@ -71,8 +74,16 @@ class StallMonitor:
 
     def finish(self) -> None:
         self._record_dumps()
-        if not self._ending and not any(rank.code for rank in self._live.ranks()):
+        if not self._collected and not any(rank.code for rank in self._live.ranks()):
             self._resume()
+
+    @property
+    def _ending(self) -> bool:
+        return self._stopped or self._live.stopping
+
+    def _say(self, text: str) -> None:
+        self._live.notify(text)
+        self._live.coordinator.announce(text)
 
     def _note(self, states: Sequence[ProcessState]) -> Change:
         now = time.monotonic()
@@ -130,18 +141,18 @@ class StallMonitor:
                 text = tr(lang, f"start-up has stood still for {quiet}: ", f"启动阶段已停滞 {quiet}：")
             else:
                 text = tr(lang, f"no progress for {quiet}: ", f"已有 {quiet}没有进展：")
-            self._live.notify(text + situation)
+            self._say(text + situation)
         self._record(states)
         if stop:
-            self._stopped = self._ending = True
-            self._live.stop_hung()
+            self._stopped = True
+            self._live.stop("hang")
 
     def _resume(self) -> None:
         if self._reported is not None:
             lang = self._live.options.lang
             length, self._reported = units.duration(time.monotonic() - self._reported, lang), None
             self._live.record(Resumed())
-            self._live.notify(tr(lang, f"the job is moving again, after {length}", f"作业已恢复运行，共停滞 {length}"))
+            self._say(tr(lang, f"the job is moving again, after {length}", f"作业已恢复运行，共停滞 {length}"))
 
     def _name(self, straggler: Straggler) -> None:
         lang, rank, share = self._live.options.lang, straggler.rank, f"{straggler.share:.0%}"
@@ -151,7 +162,7 @@ class StallMonitor:
             f"rank {rank} 在拖慢作业：其他 rank 有 {share} 的时间在等它",
         )
         where = words.place(straggler.frames)
-        self._live.notify(text + (where and tr(lang, f", mostly while it is at {where}", f"，它多数时候位于 {where}")))
+        self._say(text + (where and tr(lang, f", mostly while it is at {where}", f"，它多数时候位于 {where}")))
 
     def _was_still(self) -> bool:
         """Whether the failure may be a timeout, in which case the evidence is worth some seconds."""

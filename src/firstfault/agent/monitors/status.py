@@ -8,13 +8,13 @@ from collections import deque
 
 import msgspec
 
-from firstfault.agent.monitors.api import Live, Rank
+from firstfault.agent.monitors.api import Live, Monitor, Rank
 from firstfault.agent.monitors.poller import CpuThrottle
 from firstfault.diagnose.frames import user_location
 from firstfault.diagnose.trend import Series, by_rank, sparkline
 from firstfault.events.base import Frame
 from firstfault.events.machine import RankUsage, Sample
-from firstfault.events.status import STATUS_FILE, NodeStatus, RankStatus
+from firstfault.events.status import JOB_STATUS_FILE, STATUS_FILE, NodeStatus, RankStatus
 from firstfault.events.witnessed import Answer
 from firstfault.host.processes import stat_fields
 
@@ -26,7 +26,7 @@ _LONGEST_OUTPUT = 200
 _KERNEL_STATES = {b"T": "stopped", b"t": "stopped", b"D": "io"}
 
 
-class Status:
+class Status(Monitor):
     def __init__(self, live: Live) -> None:
         self._live = live
         self._started = time.time()
@@ -34,9 +34,6 @@ class Status:
         self._every = live.options.status_every
         self._print_at = time.monotonic() + self._every if self._every else float("inf")
         self._counts: dict[int, deque[tuple[float, int]]] = {}  # of completed collectives, by rank
-
-    def start(self) -> None:
-        pass
 
     def tick(self) -> float:
         printing = time.monotonic() >= self._print_at
@@ -46,9 +43,6 @@ class Status:
                 self._print(status)
                 self._print_at = time.monotonic() + self._every
         return max(0.05, min(_INTERVAL, self._print_at - time.monotonic()))
-
-    def collect(self) -> None:
-        pass
 
     def finish(self) -> None:
         self._publish(probe=False)
@@ -78,6 +72,8 @@ class Status:
             ranks=tuple(self._rank(r, usages.get(r.rank), memory.get(r.rank), answers.get(r.pid)) for r in ranks),
         )
         self._live.publish(STATUS_FILE, msgspec.json.encode(status))
+        if statuses := self._live.coordinator.share_status(status):
+            self._live.publish(JOB_STATUS_FILE, msgspec.json.encode(statuses))
         return status
 
     def _rank(self, rank: Rank, usage: RankUsage | None, memory: Series | None, answer: Answer | None) -> RankStatus:

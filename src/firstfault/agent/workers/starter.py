@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -11,6 +10,7 @@ from firstfault.agent.context import Context
 from firstfault.language import tr
 from firstfault.launchers.spec import Preload, WorkerSpec
 from firstfault.process import children
+from firstfault.process.handle import ProcessHandle
 from firstfault.process.output.relay import Heard
 
 if TYPE_CHECKING:
@@ -23,25 +23,22 @@ class Starter:
         self._preload = preload
         self._server: ForkServer | None = None
 
-    def start(self, worker: WorkerSpec, heard: Heard) -> int:
-        """Returns its pid."""
+    def start(self, worker: WorkerSpec, heard: Heard) -> ProcessHandle:
         worker = replace(worker, environment=self._context.witnessed_environment(worker))
         if preload := self._preload:
             self._preload = None
             self._load(preload, worker)
         streams = self._context.relay.connect(worker, heard)
         if self._server:
-            if (pid := self._server.fork(worker, *streams)) is not None:
-                return pid
+            if handle := self._server.fork(worker, *streams):
+                return handle
             en = "the --preload process is gone, so the workers start normally"
             self._give_up(tr(self._context.options.lang, en, "--preload 进程已退出，改为正常启动"))
         return children.start(worker, *streams)
 
     def close(self) -> None:
         if self._server:
-            if self._server.pid in children.remaining():  # else its pid may be a stranger's by now
-                children.send([-self._server.pid], signal.SIGKILL)
-            self._context.spared.discard(self._server.pid)
+            self._server.close()
             self._server = None
 
     def _load(self, preload: Preload, model: WorkerSpec) -> None:
@@ -49,7 +46,6 @@ class Starter:
 
         context = self._context
         server = self._server = ForkServer(preload, model, lambda own: context.relay.connect(own, lambda _: None))
-        context.spared.add(server.pid)
         context.wait_until(lambda: server.has_answered() or context.told_to_stop, poll=0.005)
         if context.told_to_stop:
             self.close()

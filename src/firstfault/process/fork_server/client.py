@@ -13,9 +13,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from firstfault import log
 from firstfault.language import Lang, tr
 from firstfault.launchers.spec import Preload, WorkerSpec
 from firstfault.process import children
+from firstfault.process.handle import ProcessHandle
 
 _FORK_TIMEOUT = 30.0
 
@@ -40,7 +42,12 @@ class ForkServer:
         command = (python, unbuffered, program, str(theirs.fileno()), ",".join(preload.modules), ",".join(own), *target)
         server = replace(model, command=command, environment=self._environment, cpus=None)
         with theirs:
-            self.pid = children.start(server, *connect(server), keep=theirs.fileno())
+            self._handle = children.start(server, *connect(server), keep=theirs.fileno())
+        children.side_processes.add(self._handle)
+
+    def close(self) -> None:
+        self._handle.send_to_group(signal.SIGKILL, "the fork server is no longer needed")
+        children.side_processes.discard(self._handle)
 
     def has_answered(self) -> bool:
         waiter = select.poll()
@@ -63,8 +70,8 @@ class ForkServer:
             lang, f"--preload is off, and the workers start normally: {en}", f"--preload 未生效，改为正常启动：{zh}"
         )
 
-    def fork(self, worker: WorkerSpec, stdout: int, stderr: int) -> int | None:
-        """The worker's pid. None if the server has died or is stuck; the streams are then still open."""
+    def fork(self, worker: WorkerSpec, stdout: int, stderr: int) -> ProcessHandle | None:
+        """None if the server has died or is stuck; the streams are then still open."""
         request = {
             "variables": dict(worker.environment.items() - self._environment.items()),
             "arguments": worker.command[len(self._preload.program) :],
@@ -77,14 +84,14 @@ class ForkServer:
                 sent = socket.send_fds(self._channel, [data], [stdout, stderr, theirs.fileno()])
                 theirs.close()
                 self._channel.sendall(data[sent:])
-                pid = self._await_pid(ours)
-                children.tie(pid)
+                handle = children.tie(ProcessHandle(self._await_pid(ours)))
                 ours.send(b"go", socket.MSG_NOSIGNAL)
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            log.swallowed(error)
             return None
         os.close(stdout)
         os.close(stderr)
-        return pid
+        return handle
 
     def _await_pid(self, reply: socket.socket) -> int:
         deadline = time.monotonic() + _FORK_TIMEOUT
@@ -93,6 +100,5 @@ class ForkServer:
             try:
                 return int(reply.recv(32))
             except TimeoutError:
-                if self.pid in children.remaining():  # someone may have stopped it
-                    children.send([-self.pid], signal.SIGCONT)
+                self._handle.send_to_group(signal.SIGCONT, "the fork server may have been stopped")
         raise TimeoutError

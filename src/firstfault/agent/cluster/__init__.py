@@ -1,1 +1,0 @@
-"""A run on many nodes: the leader of each attempt watches and judges for all, and the others follow."""

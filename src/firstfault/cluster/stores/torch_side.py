@@ -1,0 +1,174 @@
+"""Torch's store and rendezvous, in a process beside the launcher, which itself never imports torch.
+
+usage: torch_side.py light|whole
+
+The job's Python runs this file, so it keeps to Python 3.7 and imports nothing of ours. Each line of JSON on stdin
+calls a method of `Side`, and its result goes to stdout. It exits when stdin ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib.util
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+import types
+from datetime import timedelta
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+_HEAD_START = 0.25  # seconds for which the workers have the CPU, unless one connects: they need torch for longer
+_DOOR = "firstfault/door"
+
+
+def _store_class(light: bool) -> Any:
+    """The compiled half of torch holds the store, and loads in a quarter of the time and half the memory."""
+    if not light:
+        return importlib.import_module("torch.distributed").TCPStore
+    spec: Any = importlib.util.find_spec("torch")
+    for name in ("torch", "torch.distributed"):  # the compiled half imports them, but needs nothing in them
+        sys.modules[name] = types.ModuleType(name)
+    sys.modules["torch"].__path__ = spec.submodule_search_locations
+    sys.modules["numpy"] = None  # type: ignore[assignment]
+    with contextlib.suppress(OSError):  # not every build has it
+        ctypes.CDLL(os.path.join(os.path.dirname(spec.origin), "lib", "libtorch_global_deps.so"), ctypes.RTLD_GLOBAL)
+    compiled = importlib.import_module("torch._C")
+    compiled._c10d_init()
+    return compiled._distributed_c10d.TCPStore
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        listener = socket.socket(socket.AF_INET6)
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    except OSError:
+        listener = socket.socket()
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.bind(("", port))
+    listener.listen(65535)
+    return listener
+
+
+class Side:
+    def __init__(self, light: bool) -> None:
+        self._light = light
+        self._loading, self._serving = threading.Lock(), threading.Lock()
+        self._class: Any = None
+        self._server: Any = None
+        self._clients: dict[str, Any] = {}
+        self._handler: Any = None
+
+    def serve(self, port: int) -> None:
+        """A new, empty store takes the place of the last. Those who connect while torch loads wait in the backlog."""
+        with self._serving:
+            self._clients.clear()
+            self._server = None
+            listener = _listen(port)
+            if not self._class:
+                select.select([listener], [], [], _HEAD_START)
+            store, place = self._loaded(), ("127.0.0.1", port, 1, True, timedelta(seconds=300), False)
+            try:
+                self._server = store(*place, master_listen_fd=listener.fileno())
+                listener.detach()
+            except TypeError:  # before torch 2.1
+                listener.close()
+                self._server = store(*place)
+
+    def get(self, host: str, port: int, timeout: float, keys: list[str]) -> list[str | None]:
+        with self._client(host, port, timeout) as store:  # its own `get` would wait for a missing key
+            if hasattr(store, "multi_get") and store.check(keys):
+                return [value.decode(errors="replace") or None for value in store.multi_get(keys)]
+            # Before torch 2.2 there is no `check`, but to set a key that is missing to nothing does the same.
+            return [store.compare_set(key, "", "").decode(errors="replace") or None for key in keys]
+
+    def put(self, host: str, port: int, timeout: float, key: str, value: str) -> None:
+        with self._client(host, port, timeout) as store:
+            store.set(key, value)
+
+    def increment(self, host: str, port: int, timeout: float, key: str) -> int:
+        with self._client(host, port, timeout) as store:
+            return int(store.add(key, 1))
+
+    def connect(self, parameters: list[Any], settings: dict[str, str]) -> None:
+        from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
+
+        self._handler = self._handler or registry.get_rendezvous_handler(RendezvousParameters(*parameters, **settings))
+
+    def next_rendezvous(self, door: str) -> tuple[int, int, str]:
+        """This node's rank, the number of nodes, and the `door` that node 0 gave."""
+        info = self._handler.next_rendezvous()
+        store, rank, nodes = info if isinstance(info, tuple) else (info.store, info.rank, info.world_size)
+        if rank == 0:
+            store.set(_DOOR, door)
+        return rank, nodes, store.get(_DOOR).decode()
+
+    def arrived(self) -> list[str]:
+        """Torch has no public way to ask, and the older etcd backend has none at all."""
+        with contextlib.suppress(AttributeError, RuntimeError):
+            nodes = list(self._handler._state_holder.state.participants)
+            return [getattr(node, "addr", None) or node.fqdn for node in nodes]  # the latter in torch 1
+        return []
+
+    def nodes_waiting(self) -> int:
+        return int(self._handler.num_nodes_waiting())
+
+    def shutdown(self, for_all: bool) -> bool:
+        """Whether any nodes stand by."""
+        if for_all:
+            self._handler.shutdown()
+        with contextlib.suppress(AttributeError):
+            state = self._handler._state_holder.state
+            return bool(state.wait_list or state.redundancy_list)
+        return False
+
+    def load(self) -> None:
+        self._loaded()
+
+    def _loaded(self) -> Any:
+        with self._loading:
+            self._class = self._class or _store_class(self._light)
+        return self._class
+
+    @contextlib.contextmanager
+    def _client(self, host: str, port: int, timeout: float) -> Any:
+        """It is put back only after a call that went well, so one that an outage holds up is not used again."""
+        store = self._clients.pop(f"{host} {port}", None)
+        if store is None:
+            socket.create_connection((host, port), timeout).close()  # torch would go on trying, and say less
+            store = self._loaded()(host, port, 1, False, timedelta(seconds=timeout), False)
+        yield store
+        self._clients[f"{host} {port}"] = store
+
+
+def main() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
+    # A scheduler signals every process of a job, and the ranks may still need us.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(os.path.realpath(__file__))]
+    side, writing, out = Side(sys.argv[1] == "light"), threading.Lock(), os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    def answer(number: int, method: str, arguments: list[Any]) -> None:
+        try:
+            reply = {"number": number, "result": getattr(side, method)(*arguments)}
+        except Exception as error:
+            text = getattr(error, "strerror", None) or str(error.__cause__ or error).strip().split("\n")[0]
+            reply = {"number": number, "error": type(error).__name__, "text": text, "trace": traceback.format_exc()}
+        with writing:
+            print("\n" + json.dumps(reply), file=out, flush=True)
+
+    for line in sys.stdin:
+        threading.Thread(target=answer, args=json.loads(line), daemon=True).start()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

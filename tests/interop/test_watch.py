@@ -3,6 +3,7 @@
 import json
 import signal
 import textwrap
+import time
 
 import pytest
 
@@ -68,11 +69,15 @@ def test_a_shell_that_waits_for_a_rank_whose_peer_has_died(jobs, family, watch):
             wait_for("ready0")
             {FAULTS[family]}  # FAULT
         ready()
-        signal.pause()
+        wait_for("go")
+        open("finished", "w").close()
     """)
-    job = jobs.spawn([*watch, "watch", "--linger-timeout", 0.2, "--", "bash", "-c", START_AND_WAIT]).wait()
+    job = jobs.spawn([*watch, "watch", "--", "bash", "-c", START_AND_WAIT])
+    job.wait_for_text("firstfault: rank 1")  # while rank 0 is still left to run
+    (jobs.folder / "go").touch()
+    job.wait()
+    assert (jobs.folder / "finished").exists()
     assert blame(jobs) == (family, 1, jobs.marked_line())
-    assert "firstfault: rank 1" in job.err
     assert job.code == 0  # a bare `wait` always succeeds
 
 
@@ -101,7 +106,7 @@ def test_a_rank_killed_from_outside(jobs):
         {{ {KILL_RANK_1}; until firstfault top --once | grep -q failed; do sleep 0.1; done; kill $$; }} &
         exec sleep 600  # it reaps no child, so the exit code can be read on any kernel
     """
-    shell(jobs, script).wait()
+    shell(jobs, script, "--hang-timeout", 600).wait()
     assert blame(jobs) == ("killed", 1, None)
 
 
@@ -113,7 +118,7 @@ def test_on_an_old_kernel_the_launcher_s_own_words_supply_the_exit_code(jobs):
         echo 'mpirun noticed that process rank 1 with PID 0 on node localhost exited on signal 9 (Killed).'
         exit 137
     """
-    jobs.spawn([*ON_AN_OLD_KERNEL, "watch", "--", "bash", "-c", script]).wait()
+    jobs.spawn([*ON_AN_OLD_KERNEL, "watch", "--hang-timeout", 600, "--", "bash", "-c", script]).wait()
     assert blame(jobs) == ("killed", 1, None)
 
 
@@ -254,9 +259,14 @@ def test_a_plain_script(jobs, family, code):
     assert blame(jobs) == (family, 0, jobs.marked_line())
 
 
-def test_a_script_that_lingers_after_its_exception_ends_with_1(jobs):
-    jobs.script("threading.Thread(target=time.sleep, args=(600,)).start(); {}['weight']  # FAULT")
-    assert jobs.run("watch", "--linger-timeout", 0.1, "--", "python", "train.py").code == 1
+def test_a_script_that_lingers_after_its_exception_is_reported_and_left_to_end(jobs):
+    jobs.script("threading.Thread(target=wait_for, args=('go',)).start(); {}['weight']  # FAULT")
+    job = jobs.start("watch", "--linger-timeout", 0.1, "--", "python", "train.py")
+    job.wait_for_text("raised KeyError")
+    time.sleep(2)
+    assert job.process.poll() is None
+    (jobs.folder / "go").touch()
+    assert job.wait().code == 1
     assert blame(jobs) == ("exception", 0, jobs.marked_line())
 
 
@@ -356,8 +366,10 @@ def test_signal_after_the_ranks_have_succeeded_is_a_fault_only_if_it_moves_the_c
     assert (job.wait().code, jobs.verdict()["status"]) == (0, status), job.err
 
 
-def test_what_a_failed_launcher_leaves_running_is_stopped(jobs):
-    jobs.script("ready(); signal.pause()")
-    job = shell(jobs, START + "until [ -L ready0 -a -L ready1 ]; do sleep 0.02; done; exit 3").wait()
-    assert job.code == 3
-    assert jobs.survivors() == []
+@pytest.mark.parametrize(("flags", "left"), [((), 2), (("--hang-timeout", 600), 0)], ids=["by-default", "hang-timeout"])
+def test_a_failed_launchers_ranks_are_stopped_only_at_the_users_word(jobs, flags, left):
+    jobs.script("ready(); wait_for('go'); open(f'finished{rank}', 'w').close()")
+    job = shell(jobs, START + "sleep 600 & until [ -L ready0 -a -L ready1 ]; do sleep 0.02; done; exit 3", *flags).wait()
+    (jobs.folder / "go").touch()
+    wait_until(lambda: not jobs.survivors(), "the ranks to end", timeout=30)
+    assert (job.code, len(list(jobs.folder.glob("finished*"))), "still running" in job.err) == (3, left, bool(left))

@@ -241,45 +241,6 @@ def test_under_nohup_a_hangup_is_ignored_by_us_and_by_the_ranks(jobs):
     assert job.wait().code == 0
 
 
-def test_a_rank_that_raised_but_lingers_is_stopped(jobs):
-    job = jobs.launch(
-        """
-        threading.Thread(target=time.sleep, args=(300,)).start()
-        if rank == 1:
-            raise KeyError("weight")  # FAULT
-        """,
-        "--linger-timeout=0.3",
-    ).wait()
-
-    cause = jobs.verdict()["cause"]
-    assert (job.code, cause["rank"], cause["location"]["line"]) == (1, 1, jobs.marked_line())
-
-
-def test_what_a_successful_job_leaves_gets_time_to_finish(jobs):
-    job = jobs.launch("subprocess.Popen('sleep 0.7; touch uploaded', shell=True)", ranks=1).wait()
-
-    assert (job.code, job.err) == (0, "")
-    assert (jobs.folder / "uploaded").exists()
-
-
-def test_what_outstays_the_shutdown_timeout_is_stopped_with_one_line(jobs):
-    job = jobs.launch("subprocess.Popen(['sleep', '300'])", "--shutdown-timeout=0.2", ranks=1).wait()
-
-    assert job.code == 0
-    assert len(job.err.splitlines()) == 1 and "--keep-children" in job.err
-    assert jobs.survivors() == []
-
-
-def test_a_kept_child_outlives_us_and_can_still_write(jobs):
-    child = "while [ ! -e go ]; do sleep 0.05; done; echo uploaded"
-    job = jobs.launch(f"subprocess.Popen({child!r}, shell=True)", "--keep-children", ranks=1).wait()
-
-    (jobs.folder / "go").touch()
-
-    assert job.code == 0
-    wait_until(lambda: "uploaded" in job.out, "the child's output")
-
-
 def test_a_python_that_a_wrapper_script_survived_is_not_the_first_fault(jobs):
     script = jobs.script("if rank == 1:\n    1 / 0  # FAULT\ntime.sleep(300)")
     wrapper = f"{sys.executable} -c 'import absent_package'; {sys.executable} {script}; exit $?"

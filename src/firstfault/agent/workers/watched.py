@@ -30,6 +30,7 @@ from firstfault.process.process_tree import ProcessTree
 from firstfault.units import shell_code
 
 _MOST_STRAYS = 50
+_LAUNCHERS_TURN = 5.0  # seconds after a rank has failed
 
 
 class WatchedWorkers(Workers):
@@ -277,3 +278,9 @@ class WatchedWorkers(Workers):
         if failed and in_a_job and not (worker.alive or self._failure):
             self._failure = "rank-failed"
             group.monitors.begin("collect")
+            self._context.loop.later(_LAUNCHERS_TURN, partial(self._report_if_left_running, group))
+
+    def _report_if_left_running(self, group: WorkerGroup) -> None:
+        """The command has neither ended nor started its ranks again, and may never."""
+        if group is self.group and group.alive() and not group.reason:
+            group.report_early()

@@ -87,7 +87,8 @@ def failure_of(events: Iterable[Event], lang: Lang, causes: Sequence[str] = ()) 
     """One failed attempt of a run, to be compared with the next."""
     known = catalogue.load(causes)
     read = list(with_output_read(events, known.triggers))
-    return Failure(judge(read, known, lang).cause, Scene(read))
+    cause = judge(read, known, lang).cause
+    return Failure(cause, Scene(read), cause is not None and known[cause.id].is_deterministic(cause.summary))
 
 
 def with_output_read(events: Iterable[Event], triggers: Sequence[str]) -> Iterator[Event]:

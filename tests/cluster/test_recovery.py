@@ -56,10 +56,10 @@ def test_restart_waits_until_the_old_ranks_are_gone_everywhere(network, jobs):
     assert [attempt["status"] for attempt in verdict["attempts"]] == ["failed", "ok"]
 
 
-def test_plain_bug_is_not_restarted_a_second_time_on_any_node(network):
-    launchers = network.launch("{}['label'] if rank == 2 else time.sleep(600)", "--max-restarts", 5)
+def test_missing_module_is_not_restarted_a_second_time_on_any_node(network):
+    launchers = network.launch("__import__('absent') if rank == 2 else time.sleep(600)", "--max-restarts", 5)
 
-    assert "rank 2 on node-c raised KeyError" in same_headline(launchers)
+    assert "rank 2 on node-c cannot find the module absent" in same_headline(launchers)
     assert all("not restarting" in launcher.err and "restart 2" not in launcher.err for launcher in launchers)
 
 

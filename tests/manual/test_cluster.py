@@ -60,7 +60,7 @@ def test_the_batch_script_trains_and_names_the_fault_once(network, slurm):
 
     (text,) = (log.read_text() for log in network.switch.folder.glob("slurm-*.out"))
     assert batch.code == 1, text
-    assert "step 40 loss" in text and "not restarting" in text
+    assert "step 40 loss" in text and "restart 2 of 2" in text
     assert text.count("What to do") == 1
     assert text.count("firstfault: rank 1 on node-b") == 2
     verdict = network.switch.verdict()

@@ -54,23 +54,69 @@ def test_paddle_does_not_restart_unless_asked(jobs):
     assert starts(jobs) == 1
 
 
+PARSE = "import argparse; p = argparse.ArgumentParser(); p.add_argument('--data', type=argparse.FileType()); "
+
+
 @pytest.mark.parametrize(
     ("fault", "flags", "expected"),
     [
-        ("{}['weight']", [], 2),
-        ("print('step 1'); print('step 2'); {}['weight']", [], 2),
-        ("{}['weight']", ["--restart=always"], 4),
-        ("print('step', attempt * 10); print('step', attempt * 10 + 1); {}['weight']", [], 4),
-        ("{}[f'sample {attempt}']", [], 4),
+        ("import absent", [], 2),
+        ("import broken", [], 2),
+        (PARSE + "p.parse_args(['--lr'])", [], 2),
+        ("print('step 1'); print('step 2'); import absent", [], 2),
+        ("import absent", ["--restart=always"], 4),
+        ("print('step', attempt * 10); print('step', attempt * 10 + 1); import absent", [], 4),
+        ("__import__(f'absent{attempt}')", [], 4),
+        ("import transformers_modules", [], 4),
+        (PARSE + "p.parse_args(['--data', 'staged.txt'])", [], 4),
+        ("eval('[1, 2')", [], 4),
+        ("raise SyntaxError('broken PNG file')", [], 4),
+        ("{}['weight']", [], 4),
+        ("open('index.json')", [], 4),
+        ("raise RuntimeError('CUDA error: CUDA-capable device(s) is/are busy or unavailable')", [], 4),
         ("os.kill(os.getpid(), 9)", [], 4),
         ("sys.exit(3)", [], 4),
     ],
 )
-def test_restarts_end_early_only_for_one_lasting_fault_with_no_progress(jobs, fault, flags, expected):
+def test_restarts_end_early_only_for_one_deterministic_fault_with_no_progress(jobs, fault, flags, expected):
+    (jobs.folder / "broken.py").write_text("def step(:\n")
+
     job = jobs.launch(f"{ATTEMPT}    {fault}", "--max-restarts=3", *flags).wait()
 
     assert starts(jobs) == len(jobs.verdict()["attempts"]) == expected
     assert ("not restarting" in job.err) == (expected < 4)
+
+
+SITE = """
+[[cause]]
+id = "storage.vaultfs-lease"
+triggers = ["vaultfs: lease"]
+title.en = "A lease expired"
+summary.en = "{who} lost its lease"
+"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [("", 4), ("deterministic = true", 2), ("deterministic = true\ndeterministic_unless = 'lease'", 4)],
+)
+def test_a_sites_own_entry_says_whether_it_is_deterministic(jobs, keys, expected):
+    (jobs.folder / "site.toml").write_text(SITE + keys)
+
+    jobs.launch(
+        f"{ATTEMPT}    raise OSError('vaultfs: lease expired')", "--max-restarts=3", "--causes=site.toml"
+    ).wait()
+
+    assert starts(jobs) == expected
+
+
+@pytest.mark.parametrize("key", ["retry = true", "confidence = 'likely'"])
+def test_an_entry_that_may_pass_cannot_be_deterministic(jobs, key):
+    (jobs.folder / "site.toml").write_text(f"{SITE}deterministic = true\n{key}")
+
+    job = jobs.launch("", "--causes=site.toml").wait()
+
+    assert job.code == 2 and "can be deterministic" in job.err
 
 
 def test_a_signal_spends_no_restart(jobs):

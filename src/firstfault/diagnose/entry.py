@@ -85,6 +85,8 @@ class Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     role: Role = "cause"
     confidence: Confidence = "confirmed"  # only if the matched line itself states the cause
     retry: bool = False
+    deterministic: bool = False  # the same job is sure to fail in the same way, so restarts may end early
+    deterministic_unless: str = ""  # it is not, in a case whose summary matches this
 
     triggers: tuple[str, ...] = ()  # case-sensitive literals; the text must hold one
     pattern: str = ""  # a regular expression that the text must also match; its named groups are values
@@ -107,6 +109,9 @@ class Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def reads_text(self) -> bool:
         return bool(self.triggers or self.kind or self.frames)
+
+    def is_deterministic(self, summary: str) -> bool:
+        return self.deterministic and not (self.deterministic_unless and re.search(self.deterministic_unless, summary))
 
     def is_among(self, names: tuple[str, ...]) -> bool:
         return self.id in names or self.family in names

@@ -62,7 +62,9 @@ def _problem(entry: Entry) -> str:
         return "a trigger is a literal of at least 3 characters, on one line"
     if (entry.pattern or entry.bare) and not entry.reads_text:
         return "it can never match; add triggers, the literal text that a matching line holds"
-    for pattern in (entry.pattern, entry.unless, entry.kind, entry.frames, *entry.values):
+    if entry.deterministic and (entry.retry or entry.confidence != "confirmed"):
+        return "only a confirmed cause without retry can be deterministic; remove one of these keys"
+    for pattern in (entry.pattern, entry.unless, entry.deterministic_unless, entry.kind, entry.frames, *entry.values):
         try:
             re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:

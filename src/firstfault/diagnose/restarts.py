@@ -16,7 +16,6 @@ from firstfault.language import Lang, tr
 from firstfault.verdict import Cause
 
 _BRIEF = 300.0  # a silent attempt that ran for longer may well have saved a checkpoint
-_UNTOLD = ("unknown.", "exception.exit-called")  # a script may well exit in order to be restarted
 _EPOCH = re.compile(r"epoch\W{0,3}(\d+)", re.I)
 _OF_THE_GPU = ("gpu-hardware", "gpu-error")
 _OF_THE_MACHINE = (*_OF_THE_GPU, "network", "hang", "native-crash", "killed", "unknown")
@@ -27,12 +26,13 @@ class Failure(Struct, frozen=True):
 
     cause: Cause | None
     scene: Scene
+    deterministic: bool = False  # by the catalogue
 
 
 def is_futile(earlier: Failure, later: Failure) -> bool:
-    """The same lasting fault, at the same point of training. Any doubt is a reason to restart."""
+    """The same deterministic fault, at the same point of training. Any doubt is a reason to restart."""
     first, second = earlier.cause, later.cause
-    if not first or not second or second.retry or second.confidence != "confirmed" or second.id.startswith(_UNTOLD):
+    if not (first and second and later.deterministic and second.confidence == "confirmed"):
         return False
     if (first.id, first.location) != (second.id, second.location) or _wording(first) != _wording(second):
         return False

@@ -49,6 +49,7 @@ class Page(Struct, frozen=True, kw_only=True):
     role: Role
     confidence: Confidence
     retry: bool
+    deterministic: bool
     summary: str
     explanation: str
     fixes: tuple[str, ...]
@@ -71,6 +72,7 @@ def _page(entry: Entry, lang: Lang) -> Page:
         role=entry.role,
         confidence=entry.confidence,
         retry=entry.retry,
+        deterministic=entry.deterministic,
         summary=_sample(entry.summary, lang),
         explanation=_sample(entry.explanation, lang) if entry.explanation else "",
         fixes=tuple(_setting(fix, lang) + _sample(fix, lang) for fix in entry.fixes),
@@ -95,6 +97,8 @@ def _nature(page: Page, lang: Lang) -> str:
     if page.role == "sign":
         return tr(lang, "a warning sign, not a failure", "预警信号，本身不是故障")
     retry = tr(lang, "; a restart may succeed", "；重启后可能成功") if page.retry else ""
+    if page.deterministic:
+        retry = tr(lang, "; deterministic, so restarts end early", "；必现错误，会提前停止重启")
     return tr(lang, "confidence: ", "置信度：") + plain.sureness(page.confidence, lang) + retry
 
 

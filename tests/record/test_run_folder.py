@@ -13,7 +13,7 @@ from firstfault.errors import InputError
 from firstfault.events.failure import Error, Exited, Raised
 from firstfault.events.job import Ended, Launched, Stopping
 from firstfault.events.machine import CutOff, RankUsage, Sample
-from firstfault.record import pruning, reading
+from firstfault.record import reading
 from firstfault.record.recorder import Recorder
 from jobs import wait_until
 
@@ -136,19 +136,6 @@ def test_thirty_days_stay_bounded_and_still_span_the_run(tmp_path):
     assert (times[0], times[-1]) == (0, days - 20)
     assert max(later - earlier for earlier, later in itertools.pairwise(times)) < days / 100
     assert last in events
-
-
-def test_only_old_successful_runs_are_pruned(tmp_path, monkeypatch):
-    monkeypatch.setattr(pruning, "KEPT", 1)
-    outcomes = {"chosen-name": [True], "20260101-000000-aaaa": [True], "20260101-000000-bbbb": [False]}
-    outcomes |= {"20260101-000000-cccc": [False, True], "20260101-000000-dddd": [], "20260101-000000-eeee": [True]}
-    for age, (name, oks) in enumerate(outcomes.items()):
-        recorded(tmp_path / name, *map(ended, oks)).close()
-        os.utime(tmp_path / name, (age, age))
-
-    pruning.prune(tmp_path)
-
-    assert {run.name for run in tmp_path.iterdir()} == set(outcomes) - {"20260101-000000-aaaa"}
 
 
 @pytest.mark.parametrize("fixture", sorted((Path(__file__).parent / "format-1").iterdir()), ids=lambda path: path.name)

@@ -20,7 +20,10 @@ LOCK = "lock"
 JOURNAL = "events.jsonl"
 SAMPLES = "samples.jsonl"
 OUTPUT = "output"
+FLIGHT = "flight"
 
+# Pruning keeps a run that holds any other file, so a new file of ours must be named here.
+_PART_FILES = (HEADER, LOCK, JOURNAL, SAMPLES, "status.json", "job-status.json", "peers.jsonl", "look.json", "settled")
 _OUTPUT_NAME = re.compile(r"attempt(\d+)(?:\.rank(\d+))?\.log")
 
 
@@ -31,6 +34,7 @@ class Header(Struct, frozen=True, kw_only=True):
     job: str = ""  # shared by the tasks of one `srun` or `mpirun`
     task: str = ""
     run: str = ""  # the name of its run folder in a default place
+    chosen: bool = False  # the user named the run folder, perhaps just as we would have
     copy: bool = False  # of a part of the same name, whose disk could not take all of it
 
 
@@ -44,6 +48,16 @@ def parse_output_name(name: str) -> tuple[int, int | None] | None:
     return (int(match[1]), int(match[2]) if match[2] else None) if match else None
 
 
+def is_part_file(path: str) -> bool:
+    """Whether we write a file of this path, which is relative to a part."""
+    folder, _, name = path.rpartition("/")
+    if folder == FLIGHT:
+        return re.fullmatch(r"rank_\d+", name) is not None
+    if draft := re.fullmatch(r"\.(.+)\.new", name):
+        name = draft[1]
+    return parse_output_name(name) is not None if folder == OUTPUT else not folder and name in _PART_FILES
+
+
 def homes() -> list[Path]:
     """Where new runs go, best first. The working directory is best because it outlives a container."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
@@ -53,11 +67,11 @@ def homes() -> list[Path]:
     return places
 
 
-def new_header() -> Header:
+def new_header(*, chosen: bool = False) -> Header:
     job, task = _scheduler_task()
     # The tasks of one job arrive at the same name without talking to each other.
     run = job or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-    return Header(host=os.uname().nodename, started=time.time(), job=job, task=task, run=run)
+    return Header(host=os.uname().nodename, started=time.time(), job=job, task=task, run=run, chosen=chosen)
 
 
 def is_default_name(name: str) -> bool:

@@ -16,7 +16,7 @@ from firstfault.events.cluster import Clock, NodeLost, SchedulerStop, WrongInter
 from firstfault.events.failure import Error, Exited, Raised
 from firstfault.events.job import Ended, Launched, Signalled, Stopping
 from firstfault.events.logged import Message
-from firstfault.launchers import schedulers
+from firstfault.launchers import schedulers, slurm
 from firstfault.record import codec, peers
 from firstfault.rendezvous import roster
 from firstfault.rendezvous.api import RendezvousParameters
@@ -44,7 +44,7 @@ def cause_of(*events):
     ],
 )
 def test_slurms_host_lists_are_expanded(hostlist, hosts):
-    assert schedulers.expand_hosts(hostlist) == hosts.split()
+    assert slurm.expand_hosts(hostlist) == hosts.split()
 
 
 def test_each_step_of_a_slurm_job_has_its_own_ports_and_a_shell_has_none(monkeypatch):
@@ -54,21 +54,21 @@ def test_each_step_of_a_slurm_job_has_its_own_ports_and_a_shell_has_none(monkeyp
     places = []
     for number in "01":
         monkeypatch.setenv("SLURM_STEP_ID", number)
-        places.append(schedulers.allocation(None))
+        places.append(schedulers.allocation((2, 2)))
 
     assert places[0].ports != places[1].ports
     assert schedulers.allocation((3, 3)) is None
     monkeypatch.setenv("SLURM_PTY_PORT", "4242")
-    assert schedulers.allocation(None) is None
+    assert schedulers.allocation((2, 2)) is None
 
 
 def test_without_scontrol_the_time_limit_is_inferred_only_at_the_end_time(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(NOW)))
 
-    at_the_end = schedulers.slurm_reason("7", {}, NOW + 20)
+    at_the_end = slurm.stop_reason("7", {}, NOW + 20)
 
     assert (at_the_end.why, at_the_end.stated) == ("time-limit", False)
-    assert schedulers.slurm_reason("7", {}, NOW - 3600) is None
+    assert slurm.stop_reason("7", {}, NOW - 3600) is None
 
 
 def test_nodes_without_a_rank_fill_the_gaps_and_addresses_sort_as_numbers():

@@ -62,11 +62,61 @@ def test_explicit_flags_win_over_slurms_variables(slurm, network):
     assert [line.split()[0] for line in apart.out.splitlines()] == ["1", "1"]
 
 
-def test_one_launcher_per_rank_is_refused_with_the_way_out(slurm, network):
-    step = slurm.spawn(*SRUN, "--ntasks-per-node=2", *FIRSTFAULT, "run", network.script("")).wait()
+WORLD = "print(os.getenv('WORLD_SIZE', os.getenv('PADDLE_TRAINERS_NUM')))"
 
-    assert step.code == 2
+
+def in_a_script(slurm, line, *command):
+    """`$@` in that line of shell is the command."""
+    return slurm.spawn(*SRUN, "sh", "-c", f"{line}; exit $?", "sh", *FIRSTFAULT, *command).wait()
+
+
+@pytest.mark.parametrize("dialect", ["run", "paddle"])
+def test_a_script_may_run_a_job_on_one_task_alone(slurm, network, dialect):
+    line = 'if [ $SLURM_PROCID = 0 ]; then "$@"; fi'
+
+    step = in_a_script(slurm, line, dialect, "--nproc_per_node=1", network.script(WORLD))
+
+    assert (step.code, step.out) == (0, "1\n"), step.err
+    assert "add --nnodes 2" in step.err
+
+
+@pytest.mark.parametrize("dialect", ["run", "paddle"])
+@pytest.mark.parametrize(("line", "flags"), [('"$@"', ["--nnodes=2"]), ('exec "$@"', [])])
+def test_a_script_spans_the_step_by_nnodes_or_exec(slurm, network, dialect, line, flags):
+    step = in_a_script(slurm, line, dialect, "--nproc_per_node=1", *flags, network.script(WORLD))
+
+    assert (step.code, step.out) == (0, "2\n2\n"), step.err
+    assert "this node only" not in step.err
+
+
+def test_a_command_that_names_its_own_place_keeps_torchruns_port(slurm, network):
+    line = '"$@" --node-rank=$SLURM_PROCID ' + network.script("print(os.environ['MASTER_PORT'])")
+
+    step = in_a_script(slurm, line, "run", "--nnodes=2", "--master-addr=node-a")
+
+    assert (step.code, step.out) == (0, "29500\n29500\n"), step.err
+
+
+@pytest.mark.parametrize("dialect", ["run", "paddle"])
+def test_with_more_tasks_than_nodes_each_runs_alone(slurm, network, dialect):
+    command = (*FIRSTFAULT, dialect, "--nproc_per_node=1", network.script(WORLD))
+
+    step = slurm.spawn(*SRUN, "--ntasks-per-node=2", *command).wait()
+
+    assert (step.code, step.out.split()) == (0, ["1"] * 4), step.err
     assert "--ntasks-per-node=1" in step.err
+
+
+def test_a_job_that_is_handed_to_torchrun_still_spans_the_step(slurm, network):
+    step = slurm.spawn(*SRUN, *FIRSTFAULT, "run", "--event-log-handler=console", network.script(WORLD)).wait()
+
+    assert (step.code, step.out) == (0, "2\n2\n"), step.err
+
+
+def test_check_spans_the_step(slurm):
+    step = slurm.spawn(*SRUN, *FIRSTFAULT, "check", "--framework=torch").wait()
+
+    assert "the same on 2 nodes" in step.out, step.out + step.err
 
 
 def running_job(slurm, network):

@@ -13,7 +13,7 @@ from firstfault.check.plan import Plan, Target
 from firstfault.checklist import Checklist, Item, worst
 from firstfault.cli import paddle_flags, torch_flags
 from firstfault.cli.flags import JobParser, one_of, seconds
-from firstfault.cli.own_flags import add_own
+from firstfault.cli.own_flags import add_own, unspanned_step
 from firstfault.cli.reporting import emit
 from firstfault.errors import UsageError
 from firstfault.language import default_lang
@@ -57,8 +57,9 @@ class _Dialect(JobParser):
             return error
         return None
 
-    def meeting_flags(self, argv: Sequence[str]) -> tuple[str, ...]:
-        flags = self._split(list(argv))[0]
+    def meeting_flags(self, argv: Sequence[str], nodes: int) -> tuple[str, ...]:
+        """The launcher that we start is no Slurm task's own command, so it must be told to span the step."""
+        flags = self._split(list(argv))[0] + ([] if "nnodes" in self.given else [f"--nnodes={nodes}"])
         return tuple(flag for flag in flags if self._dests[flag.partition("=")[0]] not in self._not_passed_on)
 
 
@@ -105,6 +106,9 @@ def plan_from(argv: list[str]) -> tuple[Plan, bool]:
         join_timeout=args.join_timeout,
         hang_timeout=args.hang_timeout,
     )
+    if not (across or args.nnodes):
+        for hint in unspanned_step(plan.lang):
+            print(f"firstfault: {hint}", file=sys.stderr)
     return plan, args.format == "json"
 
 
@@ -142,7 +146,7 @@ def _torch_target(args: argparse.Namespace, dialect: _Dialect, argv: list[str]) 
     return Target(
         framework="torch",
         python=choose_python(args.python, "torch"),
-        flags=("--standalone", "--nnodes=1") if alone else dialect.meeting_flags(argv),
+        flags=("--standalone", "--nnodes=1") if alone else dialect.meeting_flags(argv, meeting.max_nodes),
         ranks=wanted if isinstance(wanted, int) and "nproc_per_node" in dialect.given else None,
         nodes=meeting.max_nodes,
         master=meeting.host or args.master_addr,
@@ -164,7 +168,7 @@ def _paddle_target(args: argparse.Namespace, dialect: _Dialect, argv: list[str])
     return Target(
         framework="paddle",
         python=choose_python(args.python, "paddle"),
-        flags=(*own, "--nnodes=1") if nodes == 1 else dialect.meeting_flags(argv),
+        flags=(*own, "--nnodes=1") if nodes == 1 else dialect.meeting_flags(argv, nodes),
         ranks=ranks,
         devices=args.devices,
         nodes=nodes,

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from firstfault.agent.options import Options
 from firstfault.cli.flags import Convert, JobParser, one_of, path_list, seconds
-from firstfault.language import default_lang
+from firstfault.language import Lang, default_lang
 from firstfault.launchers.spec import Policy
 
 if TYPE_CHECKING:
-    from firstfault.launchers.schedulers import Allocation
+    from firstfault.launchers.allocation import Allocation
 
 
 def add_own(parser: JobParser, name: str, metavar: str | None, help: str, convert: Convert | None = None) -> None:
@@ -56,11 +56,25 @@ def add_launching(parser: JobParser) -> None:
 
 def allocation(size: tuple[int, int] | None) -> Allocation | None:
     """This node's place, if a scheduler has started one of several launchers here."""
-    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1" and not (size and "JOB_COMPLETION_INDEX" in os.environ):
+    if not _among_slurm_tasks() and not (size and "JOB_COMPLETION_INDEX" in os.environ):
         return None
     from firstfault.launchers import schedulers
 
     return schedulers.allocation(size)
+
+
+def unspanned_step(lang: Lang) -> list[str]:
+    """The hint, if any, for a job that was given no size and runs on one node."""
+    if not _among_slurm_tasks():
+        return []
+    from firstfault.launchers.slurm import how_to_span
+
+    return [hint] if (hint := how_to_span(lang)) else []
+
+
+def _among_slurm_tasks() -> bool:
+    """Asked first, so that a start outside Slurm imports nothing of it."""
+    return os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
 
 
 def options_from(args: argparse.Namespace) -> Options:

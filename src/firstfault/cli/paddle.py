@@ -13,7 +13,14 @@ from firstfault.agent.main import launch
 from firstfault.check import quick
 from firstfault.cli import paddle_flags
 from firstfault.cli.flags import JobParser
-from firstfault.cli.own_flags import add_launching, add_shared, add_shutdown_timeout, options_from, policy_from
+from firstfault.cli.own_flags import (
+    add_launching,
+    add_shared,
+    add_shutdown_timeout,
+    options_from,
+    policy_from,
+    unspanned_step,
+)
 from firstfault.errors import UsageError
 from firstfault.language import Lang, tr
 from firstfault.launchers import devices
@@ -42,6 +49,8 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"--{stock_only[0]} needs Paddle's own launcher; {_USE_WATCH}")
     options = options_from(args)
     job, idle = _job(args), list(_warnings(parser, args, options.lang))
+    if not (args.nnodes or args.ips) and job.spec.meeting.max_nodes == 1:
+        idle += unspanned_step(options.lang)
     warnings = quick.warnings(options.lang, idle, ranks=job.spec.workers, nodes=job.spec.meeting.max_nodes)
     return launch(job, options, warnings)
 

@@ -15,8 +15,8 @@ from firstfault.launchers.paddle import Cluster
 from firstfault.launchers.ports import split_endpoint
 
 if TYPE_CHECKING:
+    from firstfault.launchers.allocation import Allocation
     from firstfault.launchers.paddle_roles import Roles
-    from firstfault.launchers.schedulers import Allocation
 
 # The search loop, and the launcher of Paddle 2.2 and before, which the stock one falls back on.
 STOCK_ONLY = (

@@ -10,7 +10,7 @@ from firstfault.agent.main import launch
 from firstfault.check import quick
 from firstfault.cli import torch_flags
 from firstfault.cli.flags import JobParser, listing
-from firstfault.cli.own_flags import add_launching, add_own, add_shared, options_from
+from firstfault.cli.own_flags import add_launching, add_own, add_shared, options_from, unspanned_step
 from firstfault.errors import UsageError
 from firstfault.language import Lang, tr
 from firstfault.launchers import devices
@@ -45,6 +45,8 @@ def main(argv: list[str]) -> int:
     options = options_from(args)
     spec = _spec(args)
     idle = list(_without_effect(args, options.lang))
+    if not (args.nnodes or args.standalone) and spec.rendezvous.max_nodes == 1:
+        idle += unspanned_step(options.lang)
     warnings = quick.warnings(options.lang, idle, ranks=spec.workers, nodes=spec.rendezvous.max_nodes)
     return launch(TorchJob(spec), options, warnings, _preload(args, spec))
 

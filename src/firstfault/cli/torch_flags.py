@@ -20,7 +20,7 @@ from firstfault.launchers.torchrun import Rendezvous
 from firstfault.launchers.torchrun_logs import Streams
 
 if TYPE_CHECKING:
-    from firstfault.launchers.schedulers import Allocation
+    from firstfault.launchers.allocation import Allocation
 
 
 def add(parser: JobParser) -> None:
@@ -101,6 +101,8 @@ def _endpoint(args: argparse.Namespace) -> tuple[str | None, int | None]:
 
 
 def _completed(given: Rendezvous, allocated: Allocation) -> Rendezvous:
+    if given.host and given.node_rank is not None:  # it works under torchrun, on a port that the script may know
+        return given
     if given.run_id == "none" and allocated.name and not given.host:
         given = replace(given, run_id=allocated.name)
     if given.node_rank is None:

@@ -5,9 +5,11 @@ import time
 
 import pytest
 
-from firstfault.diagnose.restarts import Failure, repeat_offender
+from firstfault.api import failure_of
+from firstfault.diagnose.restarts import Failure, is_futile, repeat_offender
 from firstfault.diagnose.scene import Scene
-from firstfault.events.job import Launched, RankStarted
+from firstfault.events.failure import Error, Exited, Raised
+from firstfault.events.job import Ended, Launched, RankStarted
 from firstfault.events.logged import Setting
 from firstfault.verdict import Cause
 from jobs import wait_until
@@ -85,6 +87,28 @@ def test_restarts_end_early_only_for_one_deterministic_fault_with_no_progress(jo
 
     assert starts(jobs) == len(jobs.verdict()["attempts"]) == expected
     assert ("not restarting" in job.err) == (expected < 4)
+
+
+def test_a_syntax_error_in_the_script_itself_is_placed_and_not_tried_a_third_time(jobs):
+    job = jobs.launch("def step(:  # FAULT", "--max-restarts=3").wait()
+
+    verdict = jobs.verdict()
+    assert (job.code, len(verdict["attempts"]), verdict["cause"]["id"]) == (1, 2, "exception.syntax-error")
+    assert verdict["cause"]["location"]["line"] == jobs.marked_line()
+
+
+@pytest.mark.parametrize("lang", ["en", "zh"])
+def test_a_fault_is_the_same_whichever_ranks_met_it(lang):
+    def failed(*ranks, flag="--lr"):
+        error = Error("ValueError", f"Some specified arguments are not used by the parser, error: {flag}")
+        raised = [Raised(error=error, fate="fatal", rank=rank, host="a", source="witness", time=2.0) for rank in ranks]
+        exited = [Exited(rank=rank, code=1, host="a", time=3.0) for rank in ranks]
+        launched = Launched(mode="run", command=(), cwd="/", host="a", time=1.0)
+        return failure_of([launched, *raised, *exited, Ended(ok=False)], lang)
+
+    assert failed(1).cause.summary != failed(0, 1).cause.summary
+    assert is_futile(failed(1), failed(0, 1)) and is_futile(failed(0, 2, 3), failed(2))
+    assert not is_futile(failed(1), failed(1, flag="--wd"))
 
 
 SITE = """

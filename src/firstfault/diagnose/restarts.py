@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from firstfault.diagnose.scene import Scene
+from firstfault.diagnose.wording import without_subject
 from firstfault.events.job import Launched, RankStarted
 from firstfault.events.logged import Progress, Setting
 from firstfault.events.stall import Snapshot
@@ -34,7 +35,8 @@ def is_futile(earlier: Failure, later: Failure) -> bool:
     first, second = earlier.cause, later.cause
     if not (first and second and later.deterministic and second.confidence == "confirmed"):
         return False
-    if (first.id, first.location) != (second.id, second.location) or _wording(first) != _wording(second):
+    # Which ranks meet a bug before the job is stopped is chance.
+    if (first.id, first.location, without_subject(first)) != (second.id, second.location, without_subject(second)):
         return False
     reached = _counters(earlier.scene), _counters(later.scene)
     if any(reached):
@@ -59,12 +61,6 @@ def repeat_offender(failures: Sequence[Failure], lang: Lang) -> list[str]:
             zh = f"{host} 已 {count} 次最先出错：请在该节点上运行 `firstfault check`"
             return [tr(lang, en, zh) + _exclusion(host or "", tags, lang)]
     return []
-
-
-def _wording(cause: Cause) -> str:
-    """Which rank meets a bug first is chance."""
-    words = re.sub(r"ranks? [\d, -]+", "", cause.summary)
-    return words.replace(cause.host or "", "")
 
 
 def _counters(scene: Scene) -> tuple[object, ...]:

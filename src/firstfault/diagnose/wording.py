@@ -63,6 +63,15 @@ def cause(clue: Clue, subject: Sequence[int], tags: frozenset[str], lang: Lang) 
     )
 
 
+def without_subject(found: Cause) -> str:
+    """The summary, worded alike whether one rank met the fault or many did."""
+    host, ranks = re.escape(found.host or ""), r"ranks? [-\d, (+)]*[\d)]"
+    text = re.sub(rf"(?:{host} 上的 )?{ranks}(?: on {host})?", "", found.summary)
+    for singular, plural in _OF_THE_SUBJECT.items():
+        text = text.replace(singular, plural)
+    return " ".join(_PLURALS.get(word, word) for word in text.split())
+
+
 def consequence(group: Sequence[Clue], lang: Lang) -> Consequence:
     first = group[0]
     ranks = tuple(sorted({clue.rank for clue in group if clue.rank is not None}))

@@ -123,6 +123,7 @@ def _shorten(text: str, limit: int) -> str:
 
 
 def _syntax_frame(error: BaseException) -> list[dict[str, Any]]:
+    """With no function, as Python prints it: that code never ran."""
     if isinstance(error, SyntaxError) and isinstance(error.filename, str) and type(error.lineno) is int:
-        return [{"file": error.filename[-300:], "line": error.lineno, "function": "<module>"}]
+        return [{"file": error.filename[-300:], "line": error.lineno, "function": ""}]
     return []

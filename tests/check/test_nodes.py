@@ -91,7 +91,8 @@ def test_under_slurm_no_address_is_needed_and_loopback_as_the_interface_is_found
     step = {"JOB_ID": 77, "STEP_ID": 0, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "STEP_NODELIST": "node[0-1]"}
     env = package(jobs, "torch", CPU_TORCH.format("2.4.1")) | {"GLOO_SOCKET_IFNAME": "lo"}
     env |= {f"SLURM_{name}": str(value) for name, value in step.items()}
-    started = [network.check("--framework", "torch", env=env | {"SLURM_PROCID": n, "SLURM_NODEID": n}) for n in "01"]
+    as_srun = "export SLURM_TASK_PID=$$ SLURM_PROCID={0} SLURM_NODEID={0}"
+    started = [network.check("--framework", "torch", setup=as_srun.format(n), env=env) for n in "01"]
     for items in map(result, started):
         assert "loopback" in only(items, "interfaces", status="warn", hosts=[])["summary"]
         assert only(items, "links", status="fail")["hosts"] == ["node0", "node1"]

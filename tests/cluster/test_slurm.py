@@ -90,7 +90,8 @@ def test_a_script_spans_the_step_by_nnodes_or_exec(slurm, network, dialect, line
 
 
 def test_a_command_that_names_its_own_place_keeps_torchruns_port(slurm, network):
-    line = '"$@" --node-rank=$SLURM_PROCID ' + network.script("print(os.environ['MASTER_PORT'])")
+    script = network.script("print(os.environ['MASTER_PORT'])")
+    line = f'"$@" --node-rank=$SLURM_PROCID {script}'
 
     step = in_a_script(slurm, line, "run", "--nnodes=2", "--master-addr=node-a")
 

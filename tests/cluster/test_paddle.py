@@ -95,11 +95,10 @@ def test_ips_give_the_ranks_and_ports_in_the_order_of_the_list(network, jobs):
     ]
 
 
-def test_machine_that_is_not_among_the_ips_is_refused(network):
-    launcher = network.nodes[2].start("paddle", "--ips=10.77.0.2,10.77.0.1", network.script("")).wait()
+def test_machine_that_is_not_among_the_ips_is_node_zero_with_a_warning(network):
+    launcher = network.nodes[2].start("paddle", "--ips=10.77.0.2,10.77.0.1", "--join-timeout=2", network.script(""))
 
-    assert launcher.code == 2
-    assert "none is this machine's" in launcher.err
+    assert "so it is node 0" in launcher.wait().err
 
 
 def test_max_restart_works_over_http_with_a_new_store_port(network, jobs):

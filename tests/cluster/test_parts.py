@@ -158,7 +158,7 @@ def test_wrong_interface_is_not_blamed_for_an_unrelated_exception():
     [
         ("run --standalone --nnodes=2", "leave one of them out"),
         ("run --nnodes=2 --node-rank=2", "outside a job of 2"),
-        ("run --nnodes=2 --rdzv-conf=timeout=soon", "join_timeout=900"),
+        ("run --nnodes=2 --rdzv-conf=timeout=soon", "like timeout=900"),
         ("paddle --nnodes=2 --master=localhost", "has no port"),
         ("paddle --nnodes=2 --master=localhost:1 --rank=2", "outside a job of 2"),
         ("paddle --servers=localhost --trainers=localhost:1", "needs a port"),

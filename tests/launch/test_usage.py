@@ -2,11 +2,10 @@
 
 import json
 import socket
-import sys
 
 import pytest
 
-from firstfault.errors import UsageError
+from firstfault.cli import run
 from firstfault.launchers import devices, interpreter
 from firstfault.launchers.numa import Topology
 from firstfault.launchers.spec import Placement
@@ -32,16 +31,18 @@ SHOW = "import json\nprint(json.dumps({'argv': sys.argv[1:], **os.environ}))"
         ("run --no-python -m train", {}, "cannot go together"),
         ("run --no-python train.py", {}, "chmod +x"),
         ("run --log-dir train.py train.py", {}, "--log-dir train.py cannot be used"),
-        ("run --logs-specs mine train.py", {}, "firstfault watch"),
+        ("run --standalone --nnodes 2 train.py", {}, "--standalone is for one node"),
+        ("run --master-port 70000 train.py", {}, "70000 is not a port"),
+        ("run --master-port 1 --node-rank -1 train.py", {}, "outside a job"),
+        ("run --rdzv-backend c10d --rdzv-conf join_timeout=long train.py", {}, "'long' is not a number"),
+        ("run --rdzv-conf timeout train.py", {}, "is not a list like"),
         ("run --causes absent.toml train.py", {}, "absent.toml"),
         ("run --virtual-local-rank --nproc-per-node 2 train.py", {"CUDA_VISIBLE_DEVICES": "3"}, "needs 2 entries"),
         ("paddle --gpus 0 train.py", {}, "none is visible"),
-        (
-            "paddle --gpus 2 --nproc_per_node 2 train.py",
-            {"CUDA_VISIBLE_DEVICES": "2,3"},
-            "2 ranks were asked for on 1 GPU",
-        ),
-        ("paddle --auto_tuner_json a.json train.py", {}, "firstfault watch"),
+        ("paddle --log_dri=x train.py", {}, "did you mean --log_dir"),
+        ("paddle --master 127.0.0.1:1 --hang-timout 5 train.py", {}, "did you mean --hang-timeout"),
+        ("paddle --master 127.0.0.1 --nnodes 2 train.py", {}, "has no port"),
+        ("paddle --auto_parallel_config train.py train.py", {}, "not a readable JSON object"),
         ("paddle --log_overwrite perhaps train.py", {}, "neither true nor false"),
         ("watch -- absent-program", {}, "'absent-program' was not found"),
         ("watch", {}, "no command"),
@@ -100,8 +101,35 @@ def test_our_own_flags_have_variables(jobs):
     assert (job.code, jobs.verdict("chosen")["status"]) == (1, "failed")
 
 
-def test_a_flag_with_no_effect_says_so(jobs):
-    assert "--event-log-handler" in jobs.launch("", "--event-log-handler=console").wait().err
+@pytest.mark.parametrize(
+    ("arguments", "env", "said"),
+    [
+        ("run --standalone --node-rank 3", {}, "only on the static backend"),
+        ("run --signals-to-handle SIGTERM,SIGFOO", {}, "SIGFOO cannot be handled"),
+        ("run --numa-binding node", {"CUDA_VISIBLE_DEVICES": ""}, "the ranks are not bound"),
+        ("paddle --log_level DEBUG", {}, "--log_level has no effect"),
+        ("paddle --master 127.0.0.1:1 --log_dri=x", {}, "did you mean --log_dir"),
+        ("paddle --gpus 2 --nproc_per_node 2", {"CUDA_VISIBLE_DEVICES": "2,3"}, "2 ranks will run on 1 GPU"),
+    ],
+)
+def test_what_may_be_a_mistake_gets_one_line_and_the_job_runs(jobs, arguments, env, said):
+    job = jobs.run(*arguments.split(), jobs.script("print('started')"), env=env)
+
+    assert (job.code, job.out, job.err.count("\n")) == (0, "started\n", 1)
+    assert said in job.err
+
+
+def test_oversubscribe_hides_the_warning(jobs):
+    job = jobs.run(
+        "paddle",
+        "--gpus=2",
+        "--nproc_per_node=2",
+        "--oversubscribe",
+        jobs.script(""),
+        env={"CUDA_VISIBLE_DEVICES": "2"},
+    )
+
+    assert (job.code, job.err) == (0, "")
 
 
 @pytest.mark.parametrize("visible", ["", "0"])
@@ -135,17 +163,27 @@ def test_help_fits_a_screen_and_shows_an_example(jobs, command):
     assert len(job.out.splitlines()) <= 24 and "example" in job.out
 
 
-def test_more_ranks_than_gpus_are_refused_only_once_torch_agrees(monkeypatch):
-    """There is no GPU here, so the device files and torch's count are stood in for."""
+@pytest.mark.parametrize(
+    ("cuda", "flags", "warned"),
+    [
+        ("'12.8'", ["--nproc-per-node=4"], True),
+        ("'12.8'", ["--nproc-per-node=4", "--oversubscribe"], False),
+        ("'12.8'", ["--nproc-per-node=2"], False),
+        ("None", ["--nproc-per-node=4"], False),
+    ],
+)
+def test_more_ranks_than_gpus_get_a_warning_without_an_import_of_torch(tmp_path, monkeypatch, cuda, flags, warned):
+    """There is no GPU here, so the device files and torch's build are stood in for."""
+    (tmp_path / "version.py").write_text(f"__version__ = '2.13.0'\ncuda: Optional[str] = {cuda}\n")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(devices, "gpu_files", lambda: 2)
+    monkeypatch.setattr(devices, "ask", lambda *_: pytest.fail("torch was imported"))
+    monkeypatch.setattr(interpreter, "package_folder", lambda *_: str(tmp_path))
+    monkeypatch.setattr(run, "launch", lambda job, options, warnings, preload: warnings)
 
-    monkeypatch.setattr(devices, "ask", lambda *_: 0)  # a CPU build
-    devices.require_torch_gpus(sys.executable, 4)
-    monkeypatch.setattr(devices, "ask", lambda *_: 2)
-    devices.require_torch_gpus(sys.executable, 2)
-    with pytest.raises(UsageError, match="4 ranks were asked for on 2 GPUs"):
-        devices.require_torch_gpus(sys.executable, 4)
+    warnings = run.main([*flags, "--lang=en", "--no-python", "true"])
+
+    assert ("4 ranks will run on 2 GPUs" in "".join(warnings)) == warned
 
 
 @pytest.mark.parametrize(

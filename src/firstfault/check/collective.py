@@ -32,6 +32,9 @@ _NOT_OURS = (
     *(f"PET_{name}" for name in ("MAX_RESTARTS", "MODULE", "NO_PYTHON", "RUN_PATH", "LOG_DIR", "REDIRECTS", "TEE")),
     *(f"PADDLE_{name}" for name in ("MAX_RESTART", "LOG_DIR", "NPROC_PER_NODE", "RUN_MODE", "AUTO_PARALLEL_CONFIG")),
     "TORCHELASTIC_ERROR_FILE",
+    # These would hand the check's job to torchrun.
+    "PET_EVENT_LOG_HANDLER",
+    *(f"TORCHELASTIC_{name}" for name in ("ENABLE_FILE_TIMER", "HEALTH_CHECK_PORT", "UNINTERRUPTIBLE_STATE_TIMEOUT")),
 )
 
 

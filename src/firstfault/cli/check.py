@@ -88,7 +88,7 @@ def plan_from(argv: list[str]) -> tuple[Plan, bool]:
         paddle = dialect.framework == "paddle"
         if paddle and targets and str(args.nproc_per_node).isidentifier():
             break  # only torch takes a word such as `gpu` for it
-        args = dialect.read(argv, variables_win=_paddles_own if paddle else lambda _: False)
+        args = dialect.read(argv, variables_win=paddle_flags.variable_wins if paddle else lambda _: False)
         if args.rest:
             dialect.error(f"{args.rest[0]!r} is not a flag, and the check takes no script")
         if args.timeout == 0:
@@ -110,10 +110,6 @@ def plan_from(argv: list[str]) -> tuple[Plan, bool]:
         for hint in unspanned_step(plan.lang):
             print(f"firstfault: {hint}", file=sys.stderr)
     return plan, args.format == "json"
-
-
-def _paddles_own(variable: str) -> bool:
-    return not variable.startswith("FIRSTFAULT_")
 
 
 def _dialects(argv: list[str]) -> list[_Dialect]:

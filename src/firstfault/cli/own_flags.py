@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def add_own(parser: JobParser, name: str, metavar: str | None, help: str, convert: Convert | None = None) -> None:
     """With no `metavar`, it is a switch."""
     variable = "FIRSTFAULT_" + name[2:].upper().replace("-", "_")
-    parser.flag(name, convert=(convert or str) if metavar else None, variable=variable, metavar=metavar, help=help)
+    convert = (convert or str) if metavar else None
+    parser.flag(name, convert=convert, variable=variable, metavar=metavar, help=help, origin="ours")
 
 
 def add_shared(parser: JobParser) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +11,10 @@ from pathlib import Path
 import msgspec
 
 from firstfault.agent.main import launch
+from firstfault.agent.options import Options
 from firstfault.check import quick
 from firstfault.cli import paddle_flags
-from firstfault.cli.flags import JobParser
+from firstfault.cli.flags import JobParser, UnknownFlag
 from firstfault.cli.own_flags import (
     add_launching,
     add_shared,
@@ -25,10 +27,8 @@ from firstfault.errors import UsageError
 from firstfault.language import Lang, tr
 from firstfault.launchers import devices
 from firstfault.launchers.devices import Devices
-from firstfault.launchers.interpreter import choose_python, require_program, require_script
+from firstfault.launchers.interpreter import choose_python, find_program, require_program, require_script
 from firstfault.launchers.paddle import PaddleJob, PaddleSpec
-
-_USE_WATCH = "use `firstfault watch -- python -m paddle.distributed.launch ...`"
 
 
 def main(argv: list[str]) -> int:
@@ -42,21 +42,56 @@ def main(argv: list[str]) -> int:
     add_launching(parser)
     add_shared(parser)
     add_shutdown_timeout(parser)
-    args = parser.read(argv, variables_win=lambda variable: not variable.startswith("FIRSTFAULT_"))
+    args = _read(parser, argv)
     if not args.rest:
         parser.error("no script was given")
-    if stock_only := sorted(name for name in paddle_flags.STOCK_ONLY if getattr(args, name)):
-        raise UsageError(f"--{stock_only[0]} needs Paddle's own launcher; {_USE_WATCH}")
     options = options_from(args)
-    job, idle = _job(args), list(_warnings(parser, args, options.lang))
-    if not (args.nnodes or args.ips) and job.spec.meeting.max_nodes == 1:
-        idle += unspanned_step(options.lang)
-    warnings = quick.warnings(options.lang, idle, ranks=job.spec.workers, nodes=job.spec.meeting.max_nodes)
+    python = choose_python(args.python, "paddle")
+    if reasons := list(_needs_stock_launcher(parser, args)):
+        return _hand_over(parser, args, options, python, reasons)
+    job = _job(args, python)
+    notes = list(_warnings(parser, args, job.spec, options.lang))
+    warnings = quick.warnings(options.lang, notes, ranks=job.spec.workers, nodes=job.spec.meeting.max_nodes)
     return launch(job, options, warnings)
 
 
-def _job(args: argparse.Namespace) -> PaddleJob:
-    spec = _spec(args)
+def _read(parser: JobParser, argv: list[str]) -> argparse.Namespace:
+    with contextlib.suppress(UnknownFlag):
+        return parser.read(argv, paddle_flags.variable_wins)
+    from firstfault.cli.handover import learn_newer_flags
+
+    learn_newer_flags(parser, argv, "paddle")
+    args = parser.read(argv, paddle_flags.variable_wins, skip_unknown=True)
+    # Paddle's launcher skips an unknown flag if it has a master, unless that makes the flag's value the script.
+    script = args.rest[0] if args.rest else ""
+    if parser.skipped and not (paddle_flags.has_master(args) and (os.path.isfile(script) or find_program(script))):
+        raise parser.skipped[0]
+    return args
+
+
+def _needs_stock_launcher(parser: JobParser, args: argparse.Namespace) -> Iterator[str]:
+    yield from (flag.partition("=")[0] for flag in parser.flags_of("newer"))
+    yield from (f"--{name}" for name in paddle_flags.LEGACY if name in parser.given)
+    yield from (f"--{name}" for name in ("legacy", "auto_tuner_json", "enable_gpu_log") if getattr(args, name))
+    if args.auto_parallel_config and _tuner_run_mode(args.auto_parallel_config) != "run_only":
+        yield "--auto_parallel_config (tuner)"
+    if args.rest[0] == "run_check":
+        yield "run_check"
+
+
+def _hand_over(parser: JobParser, args: argparse.Namespace, options: Options, python: str, reasons: list[str]) -> int:
+    from firstfault.cli.handover import hand_over
+
+    if "port_range" in parser.given:
+        os.environ["PORT_RANGE"] = ":".join(map(str, args.port_range))
+    if args.fixed_port is not None:
+        os.environ["FLAGS_FIXED_PORT"] = str(args.fixed_port)
+    words = (*parser.flags_of("stock", "legacy", "newer"), *args.rest)
+    return hand_over("paddle", python, words, reasons=reasons, args=args, options=options, policy=policy_from(args))
+
+
+def _job(args: argparse.Namespace, python: str) -> PaddleJob:
+    spec = _spec(args, python)
     roles = paddle_flags.roles(args, spec.meeting)
     if not roles and args.run_mode != "rpc":
         return PaddleJob(spec)
@@ -65,12 +100,18 @@ def _job(args: argparse.Namespace) -> PaddleJob:
     return ServerJob(spec, roles) if roles else RpcJob(spec)
 
 
-def _spec(args: argparse.Namespace) -> PaddleSpec:
-    python = choose_python(args.python, "paddle")
+def _spec(args: argparse.Namespace, python: str) -> PaddleSpec:
     command = _command(python, *args.rest)
     found = devices.paddle_devices(python)
-    workers, selected = _workers(args, found)
-    variables = {"PADDLE_AUTO_CLUSTER": args.auto_cluster_config} | _auto_parallel(args.auto_parallel_config)
+    # These two modes give their workers no device, so the stock launcher does not check the list.
+    unchecked = paddle_flags.is_parameter_server(args) or args.run_mode == "rpc"
+    if not unchecked and not set(args.devices) <= set(found.labels):
+        found = _confirmed(python, args.devices, found)
+    workers = args.nproc_per_node or len(args.devices or found.labels) or 1
+    selected = () if unchecked else _selected(args.devices, found, workers)
+    variables = {"PADDLE_AUTO_CLUSTER": str(int(args.auto_cluster_config))}
+    if args.auto_parallel_config:
+        variables |= {"PADDLE_AUTO_PARALLEL_CONFIG": args.auto_parallel_config, "PADDLE_AUTO_PARALLEL_STAGE": "run"}
     if args.backend not in (None, "auto"):
         variables["PADDLE_DISTRI_BACKEND"] = args.backend
     meeting = paddle_flags.meeting(args)
@@ -94,8 +135,6 @@ def _spec(args: argparse.Namespace) -> PaddleSpec:
 
 
 def _command(python: str, script: str, *arguments: str) -> tuple[str, ...]:
-    if script == "run_check":
-        raise UsageError("for Paddle's `run_check`, use `firstfault check --framework paddle`")
     if not script.endswith((".py", ".pyxes")):
         require_program(script)
         return script, *arguments
@@ -106,33 +145,33 @@ def _command(python: str, script: str, *arguments: str) -> tuple[str, ...]:
     return python, "-u", *coverage, script, *arguments
 
 
-def _workers(args: argparse.Namespace, found: Devices) -> tuple[int, tuple[int, ...]]:
-    """How many, and the positions of their devices among the visible ones."""
-    wanted = args.devices or found.labels
+def _confirmed(python: str, wanted: tuple[str, ...], found: Devices) -> Devices:
+    """Device files can mislead, so Paddle itself is asked before a device is refused."""
+    with contextlib.suppress(UsageError):
+        found = devices.ask_paddle(python)
     if unknown := [label for label in wanted if label not in found.labels]:
         seen = f"the visible ones are {','.join(found.labels)}" if found.labels else "none is visible"
         raise UsageError(f"device {unknown[0]} was asked for, but {seen}; `firstfault check` says more")
-    workers = args.nproc_per_node or len(wanted) or 1
-    if 0 < len(wanted) < workers and not args.oversubscribe:
-        if found.present or args.devices:
-            raise devices.too_few(workers, len(wanted), found.kind, "--nproc_per_node")
-        wanted = ()  # a stray variable on a machine with no such device
-    return workers, tuple(map(found.labels.index, wanted))
+    return found
 
 
-def _auto_parallel(path: str | None) -> dict[str, str]:
-    if path is None:
-        return {}
+def _selected(wanted: tuple[str, ...], found: Devices, workers: int) -> tuple[int, ...]:
+    """The positions of the workers' devices among the visible ones."""
+    if not (wanted or found.present) and len(found.labels) < workers:
+        return ()  # a stray variable on a machine with no such device
+    return tuple(map(found.labels.index, wanted or found.labels))
+
+
+def _tuner_run_mode(path: str) -> object:
+    import json  # as Paddle reads it, with NaN allowed
+
     try:
-        config = msgspec.json.decode(Path(path).read_bytes(), type=dict)
-    except (OSError, msgspec.DecodeError) as error:
+        return json.loads(Path(path).read_bytes()).get("tuner_run_mode")
+    except (OSError, ValueError, AttributeError) as error:
         raise UsageError(f"--auto_parallel_config {path} is not a readable JSON object ({error})") from None
-    if config.get("tuner_run_mode") != "run_only":
-        raise UsageError(f'the tuner needs Paddle\'s own launcher; set "tuner_run_mode" to "run_only", or {_USE_WATCH}')
-    return {"PADDLE_AUTO_PARALLEL_CONFIG": path, "PADDLE_AUTO_PARALLEL_STAGE": "run"}
 
 
-def _warnings(parser: JobParser, args: argparse.Namespace, lang: Lang) -> Iterator[str]:
+def _warnings(parser: JobParser, args: argparse.Namespace, spec: PaddleSpec, lang: Lang) -> Iterator[str]:
     """No flag is ignored in silence."""
     if names := ", ".join(parser.overridden):
         en = f"{names} in the environment overrides the flag, as in Paddle's launcher"
@@ -143,11 +182,16 @@ def _warnings(parser: JobParser, args: argparse.Namespace, lang: Lang) -> Iterat
     if bool(args.servers) != bool(args.trainers):
         en = "--servers and --trainers are used only if both are given, as in Paddle's launcher"
         yield tr(lang, en, "--servers 和 --trainers 必须同时给出才会生效（与 Paddle 自带的 launch 一致）")
-    if args.enable_gpu_log:
-        en = "--enable_gpu_log writes no file here: see GPU use with `firstfault top` or --status-every"
-        yield tr(
-            lang, en, "--enable_gpu_log 在这里不生成文件：GPU 使用情况请用 `firstfault top` 或 --status-every 查看"
-        )
+    for unknown in parser.skipped:
+        en = f"skipped, as in Paddle's launcher: {unknown}"
+        yield tr(lang, en, f"已忽略未知参数（与 Paddle 自带的 launch 一致）：{unknown}")
+    if paddle_flags.is_unlisted(args):
+        en = "no address in --ips is this machine's, so it is node 0, as in Paddle's launcher; --rank says otherwise"
+        yield tr(lang, en, "--ips 里没有本机地址，按 0 号节点启动（与 Paddle 自带的 launch 一致）；可用 --rank 指定")
+    if 0 < len(spec.selected) < spec.workers and not args.oversubscribe:
+        yield devices.sharing_warning(spec.workers, len(spec.selected), spec.devices.kind, lang)
+    if not (args.nnodes or args.ips) and spec.meeting.max_nodes == 1:
+        yield from unspanned_step(lang)
     if args.log_level.upper() != "INFO":
         en = "--log_level has no effect here: it filters the stock launcher's own log, and we print none"
         yield tr(lang, en, "--log_level 在这里无效：它只过滤原启动器自己的日志，而 firstfault 不打印这类日志")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from firstfault.cli.flags import JobParser, boolean, listing, node_range, port, seconds, whole
+from firstfault.cli.flags import JobParser, boolean, integer, listing, node_range, port, seconds, whole
 from firstfault.cli.own_flags import allocation
 from firstfault.errors import UsageError
 from firstfault.launchers.paddle import Cluster
@@ -18,11 +19,11 @@ if TYPE_CHECKING:
     from firstfault.launchers.allocation import Allocation
     from firstfault.launchers.paddle_roles import Roles
 
-# The search loop, and the launcher of Paddle 2.2 and before, which the stock one falls back on.
-STOCK_ONLY = (
-    "auto_tuner_json", "legacy", "workers", "worker_num", "heter_workers", "heter_worker_num", "heter_devices",
-    "coordinators", "coordinator_num", "http_port", "elastic_server", "elastic_pre_hook", "np", "scale", "force",
-    "cluster_topo_path", "rank_mapping_path", "enable_auto_mapping",
+# Those of the launcher of Paddle 2.2 and before, which the stock one falls back on.
+LEGACY = (
+    "workers", "worker_num", "heter_workers", "heter_worker_num", "heter_devices", "coordinators", "coordinator_num",
+    "http_port", "elastic_server", "elastic_pre_hook", "np", "scale", "force", "cluster_topo_path",
+    "rank_mapping_path", "enable_auto_mapping",
 )  # fmt: skip
 
 
@@ -36,24 +37,26 @@ def add(parser: JobParser) -> None:
     flag("--server_num", convert=whole(0), variable="PADDLE_SERVER_NUM")
     flag("--trainer_num", convert=whole(0), variable="PADDLE_TRAINER_NUM")
     flag("--with_gloo", default="1", variable="PADDLE_WITH_GLOO")
-    flag("--max_restart", convert=whole(0), variable="PADDLE_MAX_RESTART")
+    flag("--max_restart", convert=lambda text: max(0, integer(text)), variable="PADDLE_MAX_RESTART")
     flag("--auto_parallel_config", variable="PADDLE_AUTO_PARALLEL_CONFIG")
-    flag("--auto_cluster_config", default="0", variable="PADDLE_AUTO_CLUSTER")
+    flag("--auto_cluster_config", convert=boolean, default=False, variable="PADDLE_AUTO_CLUSTER")
     flag("--enable_gpu_log", convert=boolean)
-    flag("--backend")
+    flag("--auto_tuner_json")
+    flag("--legacy", convert=boolean)
+    flag("--backend", origin="legacy")
     # Paddle has only the variables for these two.
-    flag("--port_range", convert=_port_range, default=(35100, 64000), variable="PORT_RANGE")
-    flag("--fixed_port", convert=port, variable="FLAGS_FIXED_PORT")
-    for name in STOCK_ONLY:
-        flag(f"--{name}", convert=boolean if name == "legacy" else str)
+    flag("--port_range", convert=_port_range, default=(35100, 64000), variable="PORT_RANGE", origin="ours")
+    flag("--fixed_port", convert=port, variable="FLAGS_FIXED_PORT", origin="ours")
+    for name in LEGACY:
+        flag(f"--{name}", origin="legacy")
 
 
 def add_meeting(parser: JobParser) -> None:
     flag = parser.flag
     flag("--master", variable="PADDLE_MASTER")
-    flag("--rank", convert=whole(-1), variable="PADDLE_RANK" if "PADDLE_RANK" in os.environ else "PADDLE_TRAINER_ID")
-    flag("--nnodes", convert=node_range, variable="PADDLE_NNODES")
-    flag("--nproc_per_node", convert=whole(1), variable="PADDLE_NPROC_PER_NODE")
+    flag("--rank", convert=integer, variable="PADDLE_RANK" if "PADDLE_RANK" in os.environ else "PADDLE_TRAINER_ID")
+    flag("--nnodes", convert=_node_range, variable="PADDLE_NNODES")
+    flag("--nproc_per_node", convert=whole(0), variable="PADDLE_NPROC_PER_NODE")
     names = ("--devices", "--gpus", "--npus", "--xpus", "--selected_gpus", "--selected_xpus")
     flag(*names, convert=listing, default=(), variable="PADDLE_DEVICES")
     flag("--host", variable="POD_IP")
@@ -64,8 +67,13 @@ def add_meeting(parser: JobParser) -> None:
     flag("--servers", convert=listing, default=(), variable="PADDLE_SERVERS_ENDPOINTS")
     flag("--trainers", convert=listing, default=(), variable="PADDLE_TRAINERS_ENDPOINTS")
     flag("--gloo_port", convert=port, default=6767, variable="PADDLE_GLOO_PORT")
-    flag("--elastic_level", convert=whole(-1, 2), default=-1, variable="PADDLE_ELASTIC_LEVEL")
+    flag("--elastic_level", convert=integer, default=-1, variable="PADDLE_ELASTIC_LEVEL")
     flag("--elastic_timeout", convert=seconds, default=30.0, variable="PADDLE_ELASTIC_TIMEOUT")
+
+
+def variable_wins(variable: str) -> bool:
+    """Over its flag: Paddle's do, and ours do not."""
+    return not variable.startswith("FIRSTFAULT_")
 
 
 def meeting(args: argparse.Namespace) -> Cluster:
@@ -73,7 +81,7 @@ def meeting(args: argparse.Namespace) -> Cluster:
     master, size = _master_and_size(args)
     given = Cluster(
         master=master,
-        node_rank=None if args.rank in (None, -1) else args.rank,
+        node_rank=None if args.rank is None or args.rank < 0 else args.rank,
         min_nodes=size[0] if size else 1,
         max_nodes=size[1] if size else 1,
         host=args.host if "." in (args.host or "") else None,
@@ -85,19 +93,39 @@ def meeting(args: argparse.Namespace) -> Cluster:
     if hosts := _listed_hosts(args):
         given = _among(given, hosts, args.gloo_port, "--servers and --trainers")
     elif args.ips and not master:
+        given = replace(given, node_rank=0) if is_unlisted(args) else given
         given = replace(_among(given, args.ips, args.start_port, "--ips"), start_port=args.start_port)
     elif allocated := allocation(size):
         given = _completed(given, allocated, sized=size is not None)
-    if given.master and not given.ports and not given.by_etcd and not split_endpoint(given.master, "--master")[1]:
-        raise UsageError(f"--master {given.master!r} has no port; write it as ip:port or etcd://ip:port")
+    if given.master and not (given.ports or given.by_etcd or re.search(r":\d+\s*$", given.master)):
+        if given.max_nodes > 1:
+            raise UsageError(f"--master {given.master!r} has no port; write it as ip:port or etcd://ip:port")
+        given = replace(given, master=None)  # one node never calls it
     if given.max_nodes > 1 and (given.node_rank or 0) >= given.max_nodes:
         raise UsageError(f"--rank {given.node_rank} is outside a job of {given.max_nodes} nodes; check --nnodes")
     return given
 
 
+def has_master(args: argparse.Namespace) -> bool:
+    return bool(_master_and_size(args)[0])
+
+
+def is_unlisted(args: argparse.Namespace) -> bool:
+    """Whether --ips lacks this machine. Paddle's launcher then takes it for the first, which it is behind NAT."""
+    if len(args.ips) < 2 or has_master(args) or (args.rank is not None and args.rank >= 0) or args.host in args.ips:
+        return False
+    from firstfault.host.addresses import is_own
+
+    return not any(map(is_own, args.ips))
+
+
+def is_parameter_server(args: argparse.Namespace) -> bool:
+    return bool(args.servers or args.trainers or args.server_num or args.trainer_num or args.run_mode == "ps")
+
+
 def roles(args: argparse.Namespace, cluster: Cluster) -> Roles | None:
     """None unless it is a parameter-server job."""
-    if not (args.servers or args.trainers or args.server_num or args.trainer_num or args.run_mode == "ps"):
+    if not is_parameter_server(args):
         return None
     from firstfault.launchers.paddle_roles import Roles
 
@@ -155,6 +183,10 @@ def _completed(given: Cluster, allocated: Allocation, *, sized: bool) -> Cluster
     if not given.master and allocated.master:
         given = replace(given, master=allocated.master, ports=allocated.ports or (6768,))
     return given
+
+
+def _node_range(text: str) -> tuple[int, int]:
+    return (1, 1) if text.strip() in ("", "0") else node_range(text)
 
 
 def _port_range(text: str) -> tuple[int, int]:

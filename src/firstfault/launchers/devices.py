@@ -10,7 +10,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from firstfault.errors import UsageError
-from firstfault.launchers.interpreter import ask, has_torch_before, package_folder
+from firstfault.language import Lang, tr
+from firstfault.launchers.interpreter import ask, has_cuda_torch, has_torch_before, package_folder
 
 _TORCH_COUNT = """\
 import torch
@@ -74,31 +75,30 @@ def torch_workers(python: str, wanted: str) -> int:
     return count or cpus
 
 
-def require_torch_gpus(python: str, workers: int) -> None:
-    if not (files := gpu_files()):
-        return
-    visible = listed("CUDA_VISIBLE_DEVICES")
-    if not 0 < (files if visible is None else len(visible)) < workers:
-        return
-    # A refusal must be certain: this torch may be a CPU build, or absent.
-    try:
-        count = ask(python, _TORCH_COUNT.format(kind="gpu"), "count its devices")
-    except UsageError:
-        return
-    if 0 < count < workers:
-        raise too_few(workers, count, "gpu", "--nproc-per-node")
+def torch_gpus_if_fewer(python: str, workers: int) -> int | None:
+    """How many GPUs the job will see, if it sees some but fewer than it has ranks."""
+    files, visible = gpu_files(), listed("CUDA_VISIBLE_DEVICES")
+    count = files if visible is None else len(visible)
+    return count if files and 0 < count < workers and has_cuda_torch(python) else None
 
 
-def too_few(workers: int, count: int, kind: str, flag: str) -> UsageError:
-    devices = f"{count} {kind.upper()}{'s' if count > 1 else ''}"
-    return UsageError(f"{workers} ranks were asked for on {devices}; use {flag} {count}, or --oversubscribe to share")
+def sharing_warning(workers: int, count: int, kind: str, lang: Lang) -> str:
+    """Only a warning: ranks may share a device on purpose, or use none."""
+    name = kind.upper()
+    en = f"{workers} ranks will run on {count} {name}{'s' if count > 1 else ''} (--oversubscribe hides this)"
+    return tr(lang, en, f"rank 数（{workers}）多于 {name} 数（{count}），加 --oversubscribe 可关闭此提示")
+
+
+def ask_paddle(python: str) -> Devices:
+    """Certain, but it takes an import of Paddle."""
+    kind, labels, plugin = ask(python, _PADDLE_DEVICES, "list its devices")
+    return Devices(kind, tuple(filter(None, labels)), plugin)
 
 
 def paddle_devices(python: str) -> Devices:
     build = _paddle_build(python)
     if build == "other":
-        kind, labels, plugin = ask(python, _PADDLE_DEVICES, "list its devices")
-        return Devices(kind, tuple(filter(None, labels)), plugin)
+        return ask_paddle(python)
     for variable in ("XPULINK_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES"):
         if labels := listed(variable):
             return Devices("xpu", labels, present=False)

@@ -20,9 +20,12 @@ _ASK_TIMEOUT = 300  # importing a framework from a cold network file system can 
 _ANSWER = "firstfault-answer "
 
 
-def choose_python(given: str | None, framework: str) -> str:
+def choose_python(given: str | None, framework: str, *, runs_script: bool = True) -> str:
     """--python, PYTHON_EXEC, ours if it has the framework, else the one on PATH."""
-    for origin, name in (("--python", given), ("PYTHON_EXEC", os.environ.get("PYTHON_EXEC"))):
+    variable = os.environ.get("PYTHON_EXEC")
+    if variable and not (framework == "torch" and runs_script) and not find_program(variable):
+        variable = None  # the stock launcher would not read it, so a stale one must not stop the job
+    for origin, name in (("--python", given), ("PYTHON_EXEC", variable)):
         if name:
             if found := find_program(name):
                 return found
@@ -82,10 +85,18 @@ def package_folder(python: str, package: str) -> str | None:
 
 
 def has_torch_before(python: str, *release: int) -> bool:
-    """Told without importing it; False if it cannot be told."""
+    """False if it cannot be told."""
+    found = re.search(r"^__version__ = .(\d+)\.(\d+)", _torch_version_file(python), re.M)
+    return found is not None and tuple(map(int, found.groups())) < release
+
+
+def has_cuda_torch(python: str) -> bool:
+    return re.search(r"^cuda\b[^=\n]*= .\d", _torch_version_file(python), re.M) is not None
+
+
+def _torch_version_file(python: str) -> str:
+    """It tells of the build without the seconds that an import takes."""
     with contextlib.suppress(OSError, UsageError):
         if folder := package_folder(python, "torch"):
-            text = Path(folder, "version.py").read_text(errors="replace")
-            if found := re.search(r"^__version__ = .(\d+)\.(\d+)", text, re.M):
-                return tuple(map(int, found.groups())) < release
-    return False
+            return Path(folder, "version.py").read_text(errors="replace")
+    return ""

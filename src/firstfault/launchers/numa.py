@@ -19,14 +19,21 @@ answer = ["%04x:%02x:%02x.0" % (gpu.pci_domain_id, gpu.pci_bus_id, gpu.pci_devic
 Cpus = frozenset[int]
 
 
+class CannotBind(Exception):
+    """Binding only makes a job faster, so the job starts without it."""
+
+
 def bind(python: str, mode: str, workers: int) -> list[Cpus]:
-    gpus = ask(python, _GPU_ADDRESSES, "list its GPUs for --numa-binding")
-    if len(gpus) < workers:
-        raise UsageError(f"--numa-binding needs a GPU for each of {workers} ranks and sees {len(gpus)}; leave it out")
     try:
-        return Topology(Path("/sys"), frozenset(os.sched_getaffinity(0))).choose(mode, gpus)[:workers]
-    except (OSError, ValueError) as error:
-        raise UsageError(f"--numa-binding cannot read this machine's layout ({error}); leave it out") from None
+        gpus = ask(python, _GPU_ADDRESSES, "list its GPUs")
+        if len(gpus) < workers:
+            raise CannotBind(f"{workers} rank(s), {len(gpus)} GPU(s)")
+        chosen = Topology(Path("/sys"), frozenset(os.sched_getaffinity(0))).choose(mode, gpus)[:workers]
+    except (OSError, ValueError, UsageError) as error:
+        raise CannotBind(str(error)) from None
+    if not all(chosen):
+        raise CannotBind("a rank would get no CPU")
+    return chosen
 
 
 class Topology:
@@ -37,10 +44,7 @@ class Topology:
     def choose(self, mode: str, gpus: Sequence[str]) -> list[Cpus]:
         # A machine with one node reports -1.
         nodes = [max(0, int((self._sysfs / "bus/pci/devices" / gpu / "numa_node").read_text())) for gpu in gpus]
-        chosen = [self._share(mode, node, nodes[:i].count(node), nodes.count(node)) for i, node in enumerate(nodes)]
-        if not all(chosen):
-            raise UsageError(f"--numa-binding {mode} leaves a rank with no CPU; allow more CPUs, or leave it out")
-        return chosen
+        return [self._share(mode, node, nodes[:i].count(node), nodes.count(node)) for i, node in enumerate(nodes)]
 
     def _share(self, mode: str, node: int, place: int, sharers: int) -> Cpus:
         cpus = _cpu_list(self._sysfs / f"devices/system/node/node{node}/cpulist") & self._allowed

@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from firstfault import redact
 from jobs import Jobs, missing
 
 
@@ -31,3 +32,10 @@ def jobs(tmp_path):
     started = Jobs(tmp_path)
     yield started
     assert started.clean_up() == []
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_credentials(monkeypatch):
+    """They last as long as the process does, and would be masked in the tests that follow."""
+    monkeypatch.setattr(redact, "_jobs", [])
+    redact._masker.cache_clear()

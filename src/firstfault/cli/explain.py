@@ -7,6 +7,7 @@ import os
 import sys
 from pathlib import Path
 
+from firstfault import redact
 from firstfault.api import Inquiry, investigate
 from firstfault.cli import reporting
 from firstfault.cli.parser import Parser
@@ -29,6 +30,7 @@ def main(argv: list[str]) -> int:
         end = "Ctrl-Z, Enter" if os.name == "nt" else "Ctrl-D"
         print(tr(args.lang, f"Paste the log, then press {end}.", f"请粘贴日志，然后按 {end}。"), file=sys.stderr)
 
+    redact.remember(os.environ, ())  # in the job's own script, these are the job's variables
     with reading_bar(args.lang) as on_progress:
         inquiry = investigate(args.paths, args.lang, reporting.chosen_causes(args), on_progress)
     report = _render(inquiry, form, args, to_file=bool(output))

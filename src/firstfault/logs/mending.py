@@ -42,10 +42,10 @@ _LONGEST_DELAY = 60  # rows between a cut and the rest of its line
 
 
 def mended(rows: Rows) -> Rows:
-    return _separated(_unwrapped(rows))
+    return _separated(unwrapped(rows))
 
 
-def _unwrapped(rows: Rows) -> Rows:
+def unwrapped(rows: Rows) -> Rows:
     lengths = _lengths(rows.texts)
     joints = _without_known_starts(_joints(rows.texts, lengths), rows.texts, lengths)
     if not joints:

@@ -85,7 +85,8 @@ def _read(
         found = rows.split(text, passage.line)
         if pasted and passage.last and index == 0:
             found = without_prose(found)
-        parser.feed(mended(found), joined=passage.joined, last=passage.last)
+        # Masked after mending, which needs the true widths, and joins a credential that a terminal wrapped.
+        parser.feed(rows.masked(mended(found)), joined=passage.joined, last=passage.last)
     return None if blank else parser.finish()
 
 

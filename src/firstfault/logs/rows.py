@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from firstfault import redact
+
 _LONGEST_ROW = 4_000
 _AROUND = 500
 
@@ -99,6 +101,13 @@ def split(text: str, first: int) -> Rows:
         numbers += [number] * len(parts)
         texts += parts
     return Rows(numbers, texts)
+
+
+def masked(rows: Rows) -> Rows:
+    """All rows at once, since a credential may span several, or stand under its name."""
+    text = "\n".join(rows.texts)
+    shown = redact.text(text)
+    return rows if shown == text else Rows(rows.numbers, shown.split("\n"))
 
 
 def clipped(text: str, literals: Sequence[bytes] = ()) -> str:

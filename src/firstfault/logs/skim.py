@@ -18,6 +18,7 @@ from firstfault.logs.vocabulary import Vocabulary
 _BEFORE = 12_000  # bytes read before a line of interest: enough for the frames above an exception
 _AFTER = 6_000
 _SAMPLE = 1_500  # bytes read now and then, to see the step counter move
+_LONGEST_WORD = 500
 _SAMPLE_EVERY = 16  # chunks
 _LOOKS = 10_000  # at one literal's lines; after those, only its first line in each chunk is looked at
 _FAMILIAR = 8  # sightings of a kind of line, after which it is read only when it comes back from an absence
@@ -109,17 +110,18 @@ def _scanned(chunks: Iterator[bytes], vocabulary: Vocabulary) -> Iterator[_Chunk
 
 
 def _row_start(data: bytes, at: int) -> int:
-    """The start of the row around `at`; of a huge row, `at` itself."""
+    """The start of the row around `at`; of a huge row, the start of the word, so that no credential is cut."""
     if at <= 0:
         return 0
     floor = max(0, at - _BEFORE)
     start = data.rfind(b"\n", floor, at) + 1 or data.rfind(b"\r", floor, at) + 1
-    return start or (at if floor else 0)
+    return start or ((data.rfind(b" ", max(0, at - _LONGEST_WORD), at) + 1 or at) if floor else 0)
 
 
 def _row_end(data: bytes, at: int) -> int:
     end = data.find(b"\n", at, at + _BEFORE) + 1 or data.find(b"\r", at, at + _BEFORE) + 1
-    return end or min(at + _BEFORE, len(data))
+    limit = at + _BEFORE
+    return end or data.find(b" ", limit, limit + _LONGEST_WORD) + 1 or min(limit, len(data))
 
 
 def _kind(data: bytes, at: int) -> bytes:

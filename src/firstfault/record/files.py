@@ -24,20 +24,21 @@ class MirroredFile:
         self._version = 0
         self._lock = threading.Lock()
 
-    def content(self, last: int | None = None) -> bytes:
+    def content(self) -> bytes:
         with self._lock:
-            return bytes(self._content[-last:] if last else self._content)
+            return bytes(self._content)
 
-    def append(self, data: bytes, limit: int | None = None) -> None:
+    def append(self, data: bytes) -> None:
         with self._lock:
             self._content += data
-        if limit is not None and len(self._content) > limit:
-            self.keep_last(limit // 2)
 
-    def keep_last(self, size: int) -> None:
-        if len(self._content) > size:
-            kept = self.content(size)
-            self.replace(kept[kept.find(b"\n", 0, size // 2) + 1 :])
+    def replace_from(self, offset: int, data: bytes) -> None:
+        """On disk this is an append, if `data` begins with what it replaces."""
+        with self._lock:
+            if not data.startswith(self._content[offset:]):
+                self._on_disk = None
+                self._version += 1
+            self._content[offset:] = data
 
     def replace(self, content: bytes) -> None:
         with self._lock:

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import msgspec
 
+from firstfault import redact
 from firstfault.errors import InputError
 from firstfault.events.base import Event
 from firstfault.events.job import Ended, Output
-from firstfault.events.machine import CutOff
+from firstfault.events.machine import CutOff, Sample
 from firstfault.record import codec, layout, lock, peers
 
 _QUIET = 30.0  # without locks, a part whose samples are older than this has ended
@@ -51,8 +52,10 @@ def parts(path: str | os.PathLike[str]) -> list[Path]:
 
 
 def load(path: str | os.PathLike[str]) -> list[Event]:
+    """Earlier releases stored messages unmasked. Output is masked when it is parsed or shown."""
     found = parts(path)
-    return peers.merged({part.name: load_part(part) for part in found}, (_read(part / peers.FILE) for part in found))
+    events = peers.merged({part.name: load_part(part) for part in found}, (_read(part / peers.FILE) for part in found))
+    return [event if isinstance(event, Output | Sample) else redact.data(event) for event in events]
 
 
 def load_part(part: Path) -> list[Event]:

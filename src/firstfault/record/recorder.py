@@ -1,21 +1,28 @@
-"""Writes one launcher's part of a run folder, on a thread of its own so that a slow disk holds nothing up."""
+"""Writes one launcher's part of a run folder, on a thread of its own so that a slow disk holds nothing up.
+
+Credentials are masked here, since whoever reads the folder later does not know the job's variables.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
+from firstfault import redact
 from firstfault.events.base import Event
-from firstfault.events.job import Output, Stopping
+from firstfault.events.job import Launched, Output, Stopping
 from firstfault.events.machine import Sample
 from firstfault.record import codec, layout, lock
 from firstfault.record.files import MirroredFile, thin
+from firstfault.record.tail import OutputTail
 
 RECENT_SAMPLES = 300
 OLDER_SAMPLES = 400
@@ -24,22 +31,26 @@ EVENTS_OF_A_KIND = 100  # for each rank and attempt, and as many again once the 
 EARLIER_OUTPUT = 16 << 10  # kept of each rank in attempts before the last
 _PERIOD = 1.0
 _CLOSE_TIMEOUT = 5.0
+_MASKING_SHARE = 0.02  # of the time. Masking holds the GIL, which the relay needs most when output floods in
+_LONGEST_LAG = 5.0  # of the output on disk, in such a flood
 
 
 class Recorder:
     """Never raises and never blocks. `trouble` hears of the first failure to write."""
 
     def __init__(self, run_dir: str | None, trouble: Callable[[Path, OSError], None]) -> None:
+        redact.remember(os.environ, sys.argv)
         self.header = layout.new_header()
         self._trouble = trouble
         self._events: list[Event] = []
         self._samples: list[Sample] = []
         self._counts: Counter[tuple[object, ...]] = Counter()
         self._files = {name: MirroredFile(name) for name in (layout.JOURNAL, layout.SAMPLES)}
-        self._tails: dict[tuple[int, int | None], MirroredFile] = {}
+        self._tails: dict[tuple[int, int | None], OutputTail] = {}
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._closing = False
+        self._command: tuple[str, ...] | None = None
         self._complained = False
         self._held: int | None = None
         self._name = f"{self.header.host}-{os.urandom(3).hex()}"
@@ -50,6 +61,9 @@ class Recorder:
         self._thread.start()
 
     def add(self, event: Event) -> None:
+        if isinstance(event, Launched):
+            self._learn(event.command)
+        event = redact.data(event)
         with self._lock:
             if isinstance(event, Sample):
                 self._add_sample(event)
@@ -64,18 +78,21 @@ class Recorder:
             self._files[layout.JOURNAL].append(codec.encode(event))
         self._wake.set()
 
-    def tail(self, attempt: int, rank: int | None) -> MirroredFile:
+    def tail(self, attempt: int, rank: int | None) -> OutputTail:
         """Where the output of a rank is kept."""
         with self._lock:
             if (attempt, rank) not in self._tails:
                 for (earlier, _), tail in self._tails.items():
                     if earlier < attempt:
                         tail.keep_last(EARLIER_OUTPUT)
-                tail = self._tails[attempt, rank] = MirroredFile(layout.output_name(attempt, rank))
-                self._files[tail.name] = tail
+                tail = self._tails[attempt, rank] = OutputTail(layout.output_name(attempt, rank))
+                self._files[tail.name] = tail.file
             return self._tails[attempt, rank]
 
     def publish(self, name: str, content: bytes) -> None:
+        """JSON is masked here. Other nodes' events were masked by their own recorders."""
+        if name.endswith(".json") and name != layout.HEADER:
+            content = _masked_json(content)
         with self._lock:
             self._files.setdefault(name, MirroredFile(name)).replace(content)
 
@@ -92,12 +109,13 @@ class Recorder:
     def events(self, since: int = 0) -> list[Event]:
         """What `reading.load` would give for this part, from that attempt on."""
         with self._lock:
-            outputs = [
-                Output(text=text, source=tail.name, attempt=attempt, rank=rank, host=self.header.host)
-                for (attempt, rank), tail in self._tails.items()
-                if attempt >= since and (text := tail.content().decode(errors="replace"))
-            ]
-            return [event for event in (*self._events, *self._samples, *outputs) if event.attempt >= since]
+            events, tails = [*self._events, *self._samples], list(self._tails.items())
+        outputs = [
+            Output(text=text, source=tail.name, attempt=attempt, rank=rank, host=self.header.host)
+            for (attempt, rank), tail in tails
+            if attempt >= since and (text := tail.content().decode(errors="replace"))
+        ]
+        return [event for event in (*events, *outputs) if event.attempt >= since]
 
     def close(self) -> Path | None:
         """The run folder that holds the whole record, which is a new one if the first could not take it."""
@@ -111,6 +129,19 @@ class Recorder:
         if not self._events and self.close() and self.part:
             _remove(self.part)
             self.part = None
+
+    def _learn(self, command: tuple[str, ...]) -> None:
+        """Under `spawn`, the caller's arguments arrive only after its ranks have begun to write."""
+        if command == self._command:
+            return
+        self._command = command
+        redact.remember(os.environ, command)
+        with self._lock:
+            for tail in self._tails.values():
+                tail.mask_again()
+            if (masked := redact.data(self._events)) != self._events:
+                self._events = masked
+                self._files[layout.JOURNAL].replace(b"".join(map(codec.encode, masked)))
 
     def _add_sample(self, sample: Sample) -> None:
         self._samples.append(sample)
@@ -154,13 +185,26 @@ class Recorder:
         return part
 
     def _mirror_forever(self) -> None:
+        due, woken = 0.0, False
         while not self._closing:
+            if woken or time.monotonic() >= due:  # whoever reads an event on disk finds the output that came before it
+                due = time.monotonic() + min(self._mask_output() / _MASKING_SHARE, _LONGEST_LAG)
             self._mirror()
-            self._wake.wait(_PERIOD)
+            woken = self._wake.wait(_PERIOD)
             self._wake.clear()
+        self._mask_output()
         if not (self._mirror() and self._is_intact()):
             self.part = self._write_again()
         self._release()
+
+    def _mask_output(self) -> float:
+        """The CPU seconds that it took."""
+        began = time.thread_time()
+        with self._lock:
+            tails = list(self._tails.values())
+        for tail in tails:
+            tail.update_file()
+        return time.thread_time() - began
 
     def _mirror(self) -> bool:
         if self.part is None:
@@ -201,6 +245,15 @@ class Recorder:
         if not self._complained:
             self._complained = True
             self._trouble(path, error)
+
+
+def _masked_json(content: bytes) -> bytes:
+    try:
+        found = msgspec.json.decode(content)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return redact.text(content.decode(errors="replace")).encode()
+    masked = redact.data(found)
+    return content if masked == found else msgspec.json.encode(masked)
 
 
 def _make_home(home: Path) -> None:

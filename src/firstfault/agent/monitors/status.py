@@ -8,6 +8,7 @@ from collections import deque
 
 import msgspec
 
+from firstfault import redact
 from firstfault.agent.monitors.api import Live, Monitor, Rank
 from firstfault.agent.monitors.poller import CpuThrottle
 from firstfault.diagnose.frames import user_location
@@ -85,7 +86,7 @@ class Status(Monitor):
             exit_code=rank.code,
             collectives_per_second=rate,
             location=_location(answer),
-            last_output=_text(rank.last_output[:_LONGEST_OUTPUT]),
+            last_output=_text(redact.text(rank.last_output)[:_LONGEST_OUTPUT]),
             last_output_age=None if rank.output_at is None else round(time.monotonic() - rank.output_at, 1),
         )
         if not (rank.alive and usage and memory):

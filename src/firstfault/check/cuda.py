@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from firstfault import redact
 from firstfault.check.gpus import Survey
 from firstfault.check.plan import Plan
 from firstfault.checklist import Item, Values
@@ -55,7 +56,7 @@ def agreement(framework: str, facts: Facts, survey: Survey, plan: Plan) -> Itera
 def _cannot_start(framework: str, facts: Facts, survey: Survey, plan: Plan) -> Item:
     """Versions are compared only now, since a compatibility package lets a newer CUDA run on an older driver."""
     error = facts.cuda_error.strip()
-    evidence = (Evidence(framework, None, error.partition("\n")[0][:400]),) if error else ()
+    evidence = (Evidence(framework, None, redact.text(error).partition("\n")[0][:400]),) if error else ()
     if survey.cuda and _numbers(facts.cuda)[:1] > survey.cuda[:1]:
         newest = ".".join(map(str, survey.cuda))
         en = f"the build needs CUDA {facts.cuda}, but driver {survey.driver} supports only {newest}"

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from firstfault import redact
 from firstfault.errors import UsageError
 
 T = TypeVar("T")
@@ -75,8 +76,9 @@ class Child:
 
     def output(self) -> str:
         with self._log.open("rb") as file:
-            file.seek(max(0, self._log.stat().st_size - _TAIL))
-            return file.read().decode(errors="replace")
+            start = max(0, self._log.stat().st_size - _TAIL)
+            before = file.read(start - file.seek(max(0, start - _TAIL)))
+            return redact.text(file.read().decode(errors="replace"), before=before.decode(errors="replace"))
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from firstfault import units
+from firstfault import redact, units
 from firstfault.checklist import Item, Values
 from firstfault.language import Lang, tr
 
@@ -50,7 +50,8 @@ class Node(Card, frozen=True, kw_only=True):
 def shareable(items: Sequence[Item]) -> tuple[Item, ...]:
     """Failures first, and few enough for one bounded message."""
     problems = sorted((item for item in items if item.is_problem), key=lambda item: item.status != "fail")
-    return tuple(replace(item, summary=item.summary[:400], evidence=()) for item in problems[:_MOST_PROBLEMS])
+    masked = redact.data(problems[:_MOST_PROBLEMS])
+    return tuple(replace(item, summary=item.summary[:400], evidence=()) for item in masked)
 
 
 def read(path: Path) -> list[Node]:

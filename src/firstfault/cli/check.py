@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from itertools import pairwise
 
+from firstfault import redact
 from firstfault.check.inspection import inspect
 from firstfault.check.plan import Plan, Target
 from firstfault.checklist import Checklist, Item, worst
@@ -65,6 +66,7 @@ class _Dialect(JobParser):
 
 def main(argv: list[str]) -> int:
     plan, as_json = plan_from(argv)
+    redact.remember(os.environ, argv)
     width, colour = terminal(sys.stdout)
 
     def show(item: Item) -> None:

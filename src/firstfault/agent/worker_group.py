@@ -29,7 +29,7 @@ from firstfault.host.activity import total_cpu
 from firstfault.host.processes import is_alive, state, working_directory
 from firstfault.language import tr
 from firstfault.process.handle import ProcessHandle
-from firstfault.record.files import MirroredFile
+from firstfault.record.tail import OutputTail
 from firstfault.version import __version__
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Worker(Struct, eq=False):
 class Stream:
     """The end of what a rank, or a watched command, has written."""
 
-    def __init__(self, tail: MirroredFile, limit: int) -> None:
+    def __init__(self, tail: OutputTail, limit: int) -> None:
         self._tail = tail
         self._limit = limit
         self.heard_at: float | None = None
@@ -164,14 +164,11 @@ class WorkerGroup:
     def launched(
         self, mode: str, command: tuple[str, ...], began: float, *, node_rank: int = 0, nodes: int = 1
     ) -> None:
-        """Called once the workers run, so that they do not wait for this import."""
-        from firstfault.report.safe import without_credentials
-
         self.record(
             Launched(
                 mode=mode,
                 time=began,
-                command=tuple(without_credentials(" ".join(command)).split(" ")),
+                command=command,
                 cwd=working_directory(),
                 world_size=self.world_size,
                 node_rank=node_rank,

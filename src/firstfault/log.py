@@ -14,15 +14,20 @@ if TYPE_CHECKING:
 def _logger() -> Logger:
     import logging  # only when asked for: it would be a tenth of our start
 
+    from firstfault import redact
+
+    class Masking(logging.Formatter):
+        def format(self, record: logging.LogRecord) -> str:
+            return redact.text(super().format(record))
+
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("firstfault[%(process)d] %(asctime)s %(threadName)s: %(message)s"))
+    handler.setFormatter(Masking("firstfault[%(process)d] %(asctime)s %(threadName)s: %(message)s"))
     logger = logging.Logger("firstfault")  # outside the tree of loggers, which under `spawn` is the caller's
     logger.addHandler(handler)
     return logger
 
 
 _LOGGER = _logger() if os.environ.get("FIRSTFAULT_LOG", "").lower() == "debug" else None
-ENABLED = _LOGGER is not None
 
 
 def debug(message: str, *values: object) -> None:

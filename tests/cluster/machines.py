@@ -144,9 +144,10 @@ def codes(launchers):
 
 
 def headline(launcher):
-    """The verdict's first line: the last of ours in the log."""
-    last = [line for line in launcher.wait().err.splitlines() if line.startswith("firstfault:")][-1]
-    return re.sub(r" \[[^]]*\]$", "", last)  # as it is repeated by a node that printed it early
+    """The first line of the last verdict that it printed in full."""
+    printed = re.findall(r"^firstfault: .*(?=(?:\n {12}.*)*\n {12}[\w.-]+, \w+$)", launcher.wait().err, re.M)
+    assert printed, launcher.err
+    return printed[-1]
 
 
 def same_headline(launchers):

@@ -1,8 +1,6 @@
 """Trouble on one node, or between nodes, costs the others nothing that the stock launchers would have let them keep."""
 
-import os
 import signal
-import sys
 import time
 
 import pytest
@@ -143,7 +141,9 @@ def test_strays_do_not_disturb_a_job_that_waits(network, way):
 
 @pytest.mark.parametrize(("flags", "shared"), [((), False), (("--rdzv-id=one-job",), True)], ids=["no-id", "one-id"])
 def test_nodes_with_different_scripts_share_evidence_only_under_one_id(network, jobs, flags, shared):
-    private = jobs.folder / jobs.script(f"wait_for('{jobs.folder}/ready1')\nraise KeyError('row 4711')", name="other.py")
+    private = jobs.folder / jobs.script(
+        f"wait_for('{jobs.folder}/ready1')\nraise KeyError('row 4711')", name="other.py"
+    )
     ours = start(network, "static", 0, private, *flags)
     theirs = start(network, "static", 1, network.script(WORKS), *flags)
 

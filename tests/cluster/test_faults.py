@@ -147,9 +147,23 @@ def test_link_that_is_reset_is_made_again_so_the_job_may_stand_still_and_is_judg
 
     network.nodes[1].cut_off("tcp sport 29500 reject with tcp reset")
     time.sleep(7)  # past the time at which a silent node is given up
+    network.nodes[1].reconnect()
+    launchers[0].wait_for_text("answers again")
     (jobs.folder / "fail").touch()
 
     assert "rank 1 on node-b raised KeyError" in same_headline(launchers)
+
+
+def test_node_that_fails_while_it_cannot_reach_the_store_is_not_said_to_have_vanished(network, jobs):
+    launchers = network.launch('ready()\nwait_for("fail") or 1 / 0 if rank else time.sleep(600)', nodes=2)
+    launchers[0].ready(0, 1)
+
+    network.nodes[1].cut_off("tcp sport 29500 reject with tcp reset")
+    launchers[0].wait_for_text("no word from node 1")
+    (jobs.folder / "fail").touch()
+
+    assert codes(launchers) == [1, 1]
+    assert network.nodes[0].verdict()["cause"]["confidence"] == "likely"
 
 
 def test_link_that_cannot_be_made_again_costs_a_job_that_keeps_moving_nothing(network, jobs):

@@ -117,7 +117,9 @@ def test_wait_at_the_master_ends_and_says_who_is_missing(network):
 
 def test_nodes_at_the_master_that_disagree_on_the_size_say_so(network):
     script = network.script("")
-    launchers = [network.nodes[n].start("paddle", MASTER[0], f"--nnodes={3 + n}", script) for n in (0, 1)]
+    launchers = [
+        network.nodes[n].start("paddle", MASTER[0], f"--nnodes={3 + n}", "--join-timeout=8", script) for n in (0, 1)
+    ]
 
     assert all("disagree on the size" in headline(launcher) for launcher in launchers)
 

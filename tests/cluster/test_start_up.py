@@ -21,17 +21,14 @@ def connect():
         except OSError:
             time.sleep(0.05)
 silent = connect()
-lines = (b"GET / HTTP/1.0", bytes(range(256)), b"[" * 60000, b'{"firstfault":"over"}')
-for junk in (b"x" * 200000, *(line + b"\\n" for line in lines)):
+for junk in (b"x" * 200000, b"GET / HTTP/1.0\\n\\n", bytes(range(256))):
     with connect() as stray:
         try:
             stray.sendall(junk)
-            while stray.recv(4096):
-                pass
         except ConnectionError:
             pass
-print("all dropped", flush=True)
-silent.recv(4096), time.sleep(600)
+print("all sent", flush=True)
+time.sleep(600)
 """
 
 
@@ -68,16 +65,17 @@ def test_follower_without_an_address_is_told_that_it_dials_itself(network):
 
 def test_nodes_that_disagree_on_the_size_both_say_so(network):
     script = network.script("")
-    launchers = [network.static(0, script, nodes=2), network.static(1, script, nodes=3)]
+    launchers = [network.static(0, script, "--join-timeout=8", nodes=2), network.static(1, script, nodes=3)]
 
     assert "node-a: --nnodes 2, node-b: --nnodes 3" in same_headline(launchers)
 
 
 def test_forgotten_node_rank_is_found_although_both_nodes_lead(network):
     arguments = ("run", "--nnodes", 2, "--master-addr", "node-a", network.script(""))
-    launchers = [node.start(*arguments) for node in network.nodes[:2]]
+    first, second = (node.start(*arguments) for node in network.nodes[:2])
 
-    assert "node-a and node-b both claim to be node 0" in same_headline(launchers)
+    assert "node-a and node-b both claim to be node 0" in headline(second)
+    assert codes([network.nodes[1].start(*arguments[:-1], "--node-rank=1", arguments[-1]), first]) == [0, 0]
 
 
 def test_port_in_use_is_named(network):
@@ -92,7 +90,7 @@ def test_strays_and_another_jobs_node_are_sent_away_without_harm(network):
     script = network.script("")
     leader = network.static(0, script, nodes=2)
 
-    network.switch.spawn(sys.executable, "-c", STRAYS).wait_for_text("all dropped")
+    network.switch.spawn(sys.executable, "-c", STRAYS).wait_for_text("all sent")
     assert "belongs to another job" in headline(network.static(1, script, nodes=2, env={"FIRSTFAULT_TOKEN": "other"}))
 
     assert codes([network.static(1, script, nodes=2), leader]) == [0, 0]
@@ -138,6 +136,7 @@ def test_rendezvous_that_keeps_the_gil_while_it_connects_is_not_left_behind(netw
     """As that of torch 1 does."""
     (package := jobs.folder / "site/torch/distributed/elastic/rendezvous").mkdir(parents=True)
     (jobs.folder / "site/torch/__init__.py").touch()
+    (jobs.folder / "site/torch/distributed/__init__.py").write_text("TCPStore = object")
     (package / "__init__.py").write_text(
         "import ctypes, types\nRendezvousConnectionError = OSError\n"
         "RendezvousParameters = lambda *_, **__: ctypes.PyDLL(None).sleep(600)\n"

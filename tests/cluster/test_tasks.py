@@ -38,11 +38,10 @@ def test_task_that_fails_later_for_a_reason_of_its_own_is_not_passed_over(networ
     body = """
     if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
         raise KeyError("first")
-    while not any(name.endswith(".said") for name in os.listdir("switch/run")):
-        time.sleep(0.05)
+    wait_for("switch/exited0")
     raise ValueError("second")
     """
-    job = mpirun(network, body, through=("sh", "-c", '"$@"; true', "sh"))
+    job = mpirun(network, body, through=("sh", "-c", '"$@"; touch exited$OMPI_COMM_WORLD_RANK', "sh"))
 
     assert job.err.count("firstfault: rank 0 on switch raised KeyError") == 1
     assert "firstfault: rank 1 on switch raised ValueError" in job.err

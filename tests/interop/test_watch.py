@@ -369,7 +369,9 @@ def test_signal_after_the_ranks_have_succeeded_is_a_fault_only_if_it_moves_the_c
 @pytest.mark.parametrize(("flags", "left"), [((), 2), (("--hang-timeout", 600), 0)], ids=["by-default", "hang-timeout"])
 def test_a_failed_launchers_ranks_are_stopped_only_at_the_users_word(jobs, flags, left):
     jobs.script("ready(); wait_for('go'); open(f'finished{rank}', 'w').close()")
-    job = shell(jobs, START + "sleep 600 & until [ -L ready0 -a -L ready1 ]; do sleep 0.02; done; exit 3", *flags).wait()
+    job = shell(
+        jobs, START + "sleep 600 & until [ -L ready0 -a -L ready1 ]; do sleep 0.02; done; exit 3", *flags
+    ).wait()
     (jobs.folder / "go").touch()
     wait_until(lambda: not jobs.survivors(), "the ranks to end", timeout=30)
     assert (job.code, len(list(jobs.folder.glob("finished*"))), "still running" in job.err) == (3, left, bool(left))

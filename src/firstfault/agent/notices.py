@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from firstfault import log
+from firstfault import log, redact
 from firstfault.language import Lang, tr
 from firstfault.process.output.console import Console
 from firstfault.process.output.sink import Stalled
@@ -55,6 +55,6 @@ class Notices:
             yield
         except Exception as error:
             log.swallowed(error)
-            why = repr(error)[:200]
+            why = redact.text(repr(error))[:200]
             en = f"our {part} failed ({why}); the job is not affected"
             self.warn(tr(self._lang, en, f"firstfault 的 {part} 出错（{why}），作业不受影响"), topic=part)

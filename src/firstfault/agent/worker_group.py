@@ -225,15 +225,16 @@ class WorkerGroup:
         worker.raised = True
         began, cpu = time.monotonic(), total_cpu([worker.main])
 
-        def look() -> None:
-            # An ordinary exit keeps the main thread busy for a moment, and for longer on a machine that is busy too.
-            exiting = state(worker.main) in ("R", "D") and total_cpu([worker.main]) - cpu < _EXITING
-            if exiting and time.monotonic() - began < _SLOWEST_EXIT:
-                self.context.loop.later(0.25, look)
+        def look(before: float) -> None:
+            # An ordinary exit keeps the process busy for a moment, and for longer on a machine that is busy too.
+            used, waited = total_cpu([worker.main]) - cpu, time.monotonic() - began
+            busy = used > before or state(worker.main) in ("R", "D")
+            if waited < _EXITING or (busy and used < _EXITING and waited < _SLOWEST_EXIT):
+                self.context.loop.later(0.5, lambda: look(used))
             else:
                 self._report_lingering(worker)
 
-        self.context.loop.later(_EXITING, look)
+        look(0.0)
 
     def must_stop(self, reason: StopReason) -> None:
         if self.reason is None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import queue
 import signal
 import subprocess
@@ -15,6 +14,7 @@ from typing import TypeVar
 
 from firstfault import redact
 from firstfault.errors import UsageError
+from firstfault.process.handle import ProcessHandle
 
 T = TypeVar("T")
 
@@ -56,6 +56,7 @@ class Child:
                 )
         except OSError as error:
             raise UsageError(f"{command[0]} cannot be run ({error.strerror}); give a Python with --python") from None
+        self._handle = ProcessHandle(self._process.pid)
 
     def wait(self, until: float) -> int | None:
         """Its exit code, or None if it still runs at that time of the monotonic clock."""
@@ -64,13 +65,13 @@ class Child:
         return None
 
     def stop(self, grace: float = _GRACE) -> None:
-        if self._stopped:  # by now its id may be another's
+        if self._stopped:
             return
-        if self._process.poll() is None:
-            self._process.terminate()
-            self.wait(time.monotonic() + grace)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        self._handle.send(signal.SIGTERM, "the check is out of time")
+        deadline = time.monotonic() + grace
+        while self._handle.alive and time.monotonic() < deadline:  # unreaped, so that its group is still its own
+            time.sleep(0.02)
+        self._handle.send_to_group(signal.SIGKILL, "the check is out of time")
         self._stopped = True
         self.wait(time.monotonic() + 1)
 

@@ -10,7 +10,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from firstfault import log
+from firstfault import log, redact
 from firstfault.cluster import reports
 from firstfault.cluster.api import Coordinator, Local, Look, Membership
 from firstfault.cluster.channel import Channel
@@ -32,7 +32,8 @@ _COLLECTING = 20.0
 _DECIDING = 120.0
 _PATIENCE = 10.0  # with a node that owes us something and is silent, but not known to be gone
 _LATE = 1.0  # after a stop, from when the loss of a node is no longer its cause
-_PARTING, _LAST_WORDS = 5.0, 45.0
+_PARTING, _LAST_WORDS = 10.0, 45.0
+_MEASURING = 1.0
 
 
 class StoreCoordinator(Coordinator):
@@ -53,7 +54,7 @@ class StoreCoordinator(Coordinator):
         self._own = membership.nodes[membership.index]
         self._lost: set[int] = set()
         self._stopped_at: float | None = None
-        self._newcomers = self._left = False
+        self._newcomers = self._decided = self._left = False
         self._notices: tuple[tuple[int, str], ...] = ()
         self._notices_heard: dict[Peer, int] = {}
         self._status_at = self._answered_look = self._looked_at = 0.0
@@ -137,7 +138,7 @@ class StoreCoordinator(Coordinator):
         leader = exchange.leader
         exchange.update(left=True)
         exchange.hurry(_PARTING)
-        concluded = exchange.state.over or "decision" in exchange.state.posts
+        concluded = exchange.state.over or self._decided
         awaited = [leader] if leader and after_leader else exchange.watched() if concluded else []
 
         def done() -> bool:
@@ -155,8 +156,9 @@ class StoreCoordinator(Coordinator):
         if leader.state.over:  # it has stopped waiting for this node
             self._left = True
             return None
-        if self._owes(leader) and "decision" not in leader.posts:
+        if leader.clock_ahead:  # the hurried heartbeats of a stop measure it far better
             self._local.wait(lambda: leader.state.stop or not self._owes(leader), _GLANCE)
+            self._local.wait(lambda: not self._owes(leader), _MEASURING)
         self._local.record(Clock(ahead=leader.clock_ahead))
         report = self._local.report(len(self.membership.nodes))
         self._exchange.post("report", report if self.membership.related else replace(report, events=""))
@@ -182,6 +184,7 @@ class StoreCoordinator(Coordinator):
             received[index] for index in dict.fromkeys([*self._relevant(decision), *received]) if index in received
         ]
         shared = replace(decision, reports=reports.digest(ordered, reports.share(nodes)))
+        self._decided = True
         exchange.post("decision", shared if self.membership.related else Decision(action=decision.action))
         return replace(decision, reports=reports.digest(ordered, reports.share(1)))
 
@@ -204,7 +207,7 @@ class StoreCoordinator(Coordinator):
         self._local.wake()
 
     def _loss(self, peer: Peer) -> NodeLost:
-        how: Loss = "closed" if peer.reach == "gone" else "unreachable" if peer.reach else "silent"
+        how: Loss = "unreachable" if peer.reach == "unreachable" else "closed" if peer.vanished else "silent"
         isolated = how == "unreachable" and self._is_isolated(peer)
         index = self.membership.index if isolated else peer.index
         stopping = self._stopped_at is not None
@@ -259,7 +262,7 @@ class StoreCoordinator(Coordinator):
 
     def announce(self, text: str) -> None:
         if self.membership.related and not self._exchange.leader:
-            self._notices = (*self._notices[-7:], (time.time_ns(), text))
+            self._notices = (*self._notices[-7:], (time.time_ns(), redact.text(text)))
             self._exchange.post("notices", self._notices)
 
     def share_status(self, own: NodeStatus) -> Sequence[NodeStatus]:
@@ -308,7 +311,8 @@ class StoreCoordinator(Coordinator):
         if time.monotonic() - self._looked_at < 1.5:  # it is taking a closer look
             self._exchange.hurry(1.0)
         with log.suppress(Exception):
-            self._exchange.post("stacks", StackReply(asked.look, packed(self._located(self._local.look(asked.deep)))))
+            states = packed(self._located(self._local.look(asked.deep)))
+            self._exchange.post("stacks", StackReply(asked.look, redact.data(states) if asked.deep else states))
         self._looked_at = time.monotonic()
         self._answering.release()
 

@@ -179,6 +179,7 @@ class Exchange:
                 reach = "alive"
             if peer.heard_at == heard_at and (reach == "gone" or peer.silence > _MISSED_BEATS * self.beat):
                 since = peer.unreachable_since or time.monotonic() - min(peer.silence, 2 * _MISSED_BEATS * self.beat)
+                peer.vanished = reach == "gone" and (peer.vanished or not peer.silent)
                 peer.silent, peer.reach = True, reach
                 peer.unreachable_since = None if reach == "alive" else since
 

@@ -10,7 +10,7 @@ from firstfault.cluster.messages import Node, NodeState
 from firstfault.cluster.presence import Reach
 
 _FIRST_WORD = 3.0  # seconds, after which a task that has never written is taken not to run under us
-_PUT_TAKES = 0.02  # seconds, between the time in a state and its being in the store
+_LATENCY = 0.1  # seconds from the writing of a state to its reading, at the best of times on a busy machine
 
 
 class Peer:
@@ -23,6 +23,7 @@ class Peer:
         self.silent = False  # it has missed several heartbeats
         self.reach: Reach | None = None  # while it is silent; None if knocking tells nothing
         self.unreachable_since: float | None = None
+        self.vanished = False  # it was gone as soon as it fell silent, and not only after it had been cut off
         self.outlived = False  # the job went on long after it fell silent
         self.given_up = False
         self._read_at = 0.0
@@ -49,7 +50,7 @@ class Peer:
         """Of ours over its. Clocks that may agree are taken to, since NTP does better than polling can."""
         offsets = list(self._offsets) or [(0.0, 0.0)]
         least, most = max(low for low, _ in offsets), min(high for _, high in offsets)
-        return 0.0 if least - _PUT_TAKES <= 0 <= most else most
+        return 0.0 if 0 <= most <= _LATENCY or least <= 0 <= most else most
 
     def hear(self, state: NodeState | None, asked_at: float) -> None:
         """What a read that began at that time found. A new state was written since the read before it."""

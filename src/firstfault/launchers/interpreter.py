@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from firstfault import redact
 from firstfault.errors import UsageError
 from firstfault.host.processes import working_directory
 
@@ -71,7 +72,7 @@ def ask(python: str, code: str, purpose: str) -> Any:
         if line.startswith(_ANSWER):
             return msgspec.json.decode(line.removeprefix(_ANSWER))
     last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit code {done.returncode}"
-    raise UsageError(f"{python} could not {purpose} ({last[:200]!r}); try `firstfault check`")
+    raise UsageError(f"{python} could not {purpose} ({redact.text(last)[:200]!r}); try `firstfault check`")
 
 
 def package_folder(python: str, package: str) -> str | None:

@@ -40,7 +40,7 @@ class Recorder:
 
     def __init__(self, run_dir: str | None, trouble: Callable[[Path, OSError], None]) -> None:
         redact.remember(os.environ, sys.argv)
-        self.header = layout.new_header()
+        self.header = layout.new_header(chosen=bool(run_dir))
         self._trouble = trouble
         self._events: list[Event] = []
         self._samples: list[Sample] = []

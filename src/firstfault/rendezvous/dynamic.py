@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from firstfault import log
+from firstfault import log, redact
 from firstfault.cluster.api import Membership
 from firstfault.cluster.messages import Address, Name, Node, Port
 from firstfault.cluster.stores.tcp_store import SideError, TcpStore, TorchSide
@@ -149,12 +149,12 @@ class DynamicHandler(ClusterHandler):
 
     def _connect(self, address: str, tell: Tell) -> None:
         """Torch would give up after a minute, though the node that hosts the store may only be late."""
+        self._side.load()
         given, deadline = self._given, time.monotonic() + self._timeout
         # A stray launcher with another token or size must not take a place in our round, so it gets a round of its own.
         mark = f"-{given.max_nodes}-{hashlib.sha256(self._secret).hexdigest()[:8]}" * (given.backend in _DEFAULT_PORTS)
         where = [given.backend, self._endpoint, given.run_id + mark, given.min_nodes, given.max_nodes]
         settings = self._settings | {"local_addr": address}
-        self._side.load()
         # Torch hosts the store only if the host name resolves to the endpoint; if not, all nodes wait in vain.
         if given.backend == "c10d" and self._host and "is_host" not in settings and addresses.is_own(self._host):
             self._hosts_endpoint |= ports.is_free(self._port or 0)
@@ -166,7 +166,7 @@ class DynamicHandler(ClusterHandler):
         while (left := deadline - time.monotonic()) > 0:
             tell(state)
             try:
-                self._side.call("connect", where, settings, timeout=max(left, 5.0 * self._hosts_endpoint))
+                self._side.call("connect", where, settings, timeout=max(left, 5.0))
                 return
             except TimeoutError:
                 break
@@ -179,7 +179,7 @@ class DynamicHandler(ClusterHandler):
         raise RendezvousError(state)
 
     def _failure(self, obstacle: Obstacle, text: object) -> RendezvousFailed:
-        return self._placed(RendezvousFailed(obstacle=obstacle, text=str(text)[:300].removesuffix(": ")))
+        return self._placed(RendezvousFailed(obstacle=obstacle, text=redact.text(str(text))[:300].removesuffix(": ")))
 
     def _placed(self, state: RendezvousFailed) -> RendezvousFailed:
         return replace(state, place=self._endpoint)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import asdict, replace
 
+from firstfault import redact
 from firstfault.agent.monitors.api import Live, Rank
 from firstfault.agent.monitors.py_spy import python_stacks
 from firstfault.diagnose.hang.calls import fetching, innermost_call
@@ -123,8 +124,10 @@ def _from_kernel(rank: Rank, *, deep: bool) -> ProcessState:
 def _with_output(state: ProcessState, rank: Rank) -> ProcessState:
     """Where another launcher sends a rank's output to a file, only the file is in step with the kernel's counters."""
     logged = activity.logged_output(rank.pid) if rank.alive else None
-    mark, said = logged or (rank.output_at, rank.last_output[:200])
-    return replace(state, joined=rank.joined, leaving=rank.leaving, output_mark=mark, last_output=said)
+    mark, said = logged or (rank.output_at, rank.last_output)
+    return replace(
+        state, joined=rank.joined, leaving=rank.leaving, output_mark=mark, last_output=redact.text(said)[:200]
+    )
 
 
 def _helper(parent: ProcessState, pid: int) -> ProcessState:

@@ -122,10 +122,14 @@ class TorchSide:
     def _hear_of_loading(self, reply: _Reply) -> None:
         if reply.error not in ("", _ENDED.error):
             if self._whole:
-                self.broken = True
-                self._failed(f"{reply.error}: {reply.text}")
+                self._give_up(f"{reply.error}: {reply.text}")
             self._whole = True
             self._kill("it could not serve torch's store")
+
+    def _give_up(self, why: str) -> None:
+        self.broken = True
+        if self._port:
+            self._failed(why)
 
     def _kill(self, why: str) -> None:
         if self._handle:
@@ -141,8 +145,7 @@ class TorchSide:
             self._deaths += 1
             self._whole |= self._deaths > 1  # loading only a part of torch may be what it dies of
             if self._deaths >= _MOST_DEATHS and not self.broken:
-                self.broken = True
-                self._failed(_ENDED.text)
+                self._give_up(_ENDED.text)
         with self._lock:
             self._process = None
             self._fail_calls()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from firstfault import log
+from firstfault import log, redact
 from firstfault.language import Lang, tr
 from firstfault.launchers.spec import Preload, WorkerSpec
 from firstfault.process import children
@@ -58,7 +58,7 @@ class ForkServer:
         """Why the workers must not be forked, if they must not. Call it once, when the server has answered."""
         if not (reply := json.loads(self._replies.readline() or b'["died", "", ""]')):
             return None
-        kind, module, detail = reply
+        kind, module, detail = map(redact.text, reply)
         en, zh = {
             "died": ("the imports crashed", "导入时进程崩溃"),
             "import": (f"{module} could not be imported ({detail[:200]!r})", f"无法导入 {module}（{detail[:200]!r}）"),

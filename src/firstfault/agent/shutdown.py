@@ -11,12 +11,15 @@ from firstfault import log, units
 from firstfault.agent.monitors.poller import BackgroundPoller, CpuThrottle
 from firstfault.agent.worker_group import WorkerGroup
 from firstfault.agent.workers.api import Workers
+from firstfault.host.activity import total_cpu
 from firstfault.host.processes import command_line
+from firstfault.host.writes import transferred
 from firstfault.language import tr
 from firstfault.process import children
 
 _SHORT_GRACE = 2.0
 _SERVERS_GRACE = 10.0
+_WORKING = 0.05  # of one core
 _BETWEEN_FILES = 1.0  # seconds with no sign of a save, after which one that was seen is over
 _SETTLING = 0.3  # for helpers that end with their rank
 _POLL = 0.05
@@ -77,9 +80,20 @@ def stop(workers: Workers, why: str, *, leftovers: bool) -> None:
 
 def dismiss_servers(workers: Workers) -> None:
     """The trainers have succeeded. A parameter server that they did not tell to end would serve for ever."""
-    grace = min(workers.group.context.policy.shutdown_timeout, _SERVERS_GRACE)
-    if not _wait(workers.group, lambda: not workers.running(), time.monotonic() + grace):
-        stop(workers, "the trainers have finished", leftovers=False)
+    group = workers.group
+    grace = min(group.context.policy.shutdown_timeout, _SERVERS_GRACE)
+
+    def usage() -> tuple[float, int]:
+        return total_cpu(pids := workers.processes()), transferred(pids)[1]
+
+    while workers.running():
+        cpu, written = usage()
+        if _wait(group, lambda: not workers.running(), time.monotonic() + grace):
+            return
+        now = usage()
+        if group.context.told_to_stop or (now[0] - cpu < _WORKING * grace + 0.1 and now[1] == written):
+            stop(workers, "the trainers have finished, and it does no work", leftovers=False)
+            return
 
 
 def name_leftovers(group: WorkerGroup) -> None:

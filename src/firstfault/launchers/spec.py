@@ -17,6 +17,7 @@ class Route(Struct, frozen=True, kw_only=True):
     console: int | None = None  # STDOUT or STDERR
     prefix: str = ""  # for each line on the console
     file: str | None = None  # appended to
+    own_file: bool = False  # no other worker, node or job writes to `file`
     matches_file: str | None = None  # takes the prefixed lines that hold one of `matches`
     matches: tuple[str, ...] = ()
 

@@ -56,9 +56,11 @@ class TorchLogs:
         name, filters = {STDOUT: ("stdout", spec.stdout_filters), STDERR: ("stderr", spec.stderr_filters)}[stream]
         file = str(folder / f"{name}.log")
         if not (teed and shown):
-            return Route(file=file)
+            return Route(file=file, own_file=True)
         matches_file = str(folder.with_name(f"filtered_{name}.log")) if filters else None
-        return Route(console=stream, prefix=prefix, file=file, matches_file=matches_file, matches=filters)
+        return Route(
+            console=stream, prefix=prefix, file=file, own_file=True, matches_file=matches_file, matches=filters
+        )
 
     def remove_if_empty(self) -> None:
         """A temporary folder that nothing was written to would only be litter."""

@@ -9,6 +9,8 @@ from collections.abc import Collection
 from firstfault.events.stall import Counters
 from firstfault.host.processes import read_bytes, stat_fields
 
+SPOOL_NAME = "firstfault-output"  # how the names of the files begin that we give workers in place of a shared one
+
 
 def kernel_view(pid: int) -> tuple[str, Counters]:
     """The main thread's state letter, X if the process has ended, and the process's counters."""
@@ -42,11 +44,16 @@ def sleeping_in(pid: int) -> str:
     return "" if name == "0" else name
 
 
+def is_log_file(link: str) -> bool:
+    """Whether /proc/PID/fd/N is a regular file that keeps what was written, as our spools do not. Raises OSError."""
+    return stat.S_ISREG(os.stat(link).st_mode) and not os.readlink(link).startswith(f"/memfd:{SPOOL_NAME}")
+
+
 def logged_output(pid: int) -> tuple[int, str] | None:
-    """If stdout or stderr is a plain file: the size and the last line of the one that was written last."""
+    """If stdout or stderr is a log file: the size and the last line of the one that was written last."""
     try:
         streams = {path: os.stat(path) for path in (f"/proc/{pid}/fd/1", f"/proc/{pid}/fd/2")}
-        files = [path for path, status in streams.items() if stat.S_ISREG(status.st_mode)]
+        files = list(filter(is_log_file, streams))
         if not files:
             return None
         newest = max(files, key=lambda path: streams[path].st_mtime_ns)

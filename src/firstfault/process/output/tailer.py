@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import stat
 import threading
 import time
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
-from firstfault.process.output.relay import Heard
+from firstfault.host.activity import is_log_file
+from firstfault.process.output.channel import Heard
 
 _PERIOD = 1.0
 _MOST = 256 << 10  # at one look; only the end of a flood is kept anyway
@@ -64,7 +64,7 @@ class LogTailer:
                 if known := self._files.get(key := (status.st_dev, status.st_ino)):
                     if known.rank != rank:
                         known.rank, known.heard = None, self._shared
-                elif stat.S_ISREG(status.st_mode):
+                elif is_log_file(link):
                     self._files[key] = _File(os.open(link, os.O_RDONLY), status.st_size, rank, heard)
 
     def _read(self) -> None:

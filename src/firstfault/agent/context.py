@@ -99,7 +99,7 @@ class Context:
 
     def close_record(self) -> None:
         """Nothing that the job writes from now on is recorded."""
-        self.relay.close(kept_children=True)
+        self.relay.close()
         self.run_folder = self.recorder.close()
 
     def flush_output(self, *, last: bool) -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 from firstfault import log, redact
 from firstfault.language import Lang, tr
 from firstfault.process.output.console import Console
-from firstfault.process.output.sink import Stalled
 
 
 class Notices:
@@ -43,8 +42,6 @@ class Notices:
     def cannot_write(self, where: str | Path, error: Exception) -> None:
         log.swallowed(error)
         why = error.strerror if isinstance(error, OSError) and error.strerror else repr(error)
-        if isinstance(error, Stalled):
-            why = tr(self._lang, "it has stopped taking output", "对方已停止接收输出")
         en = f"cannot write to {where} ({why}); the job goes on"
         self.warn(tr(self._lang, en, f"无法写入 {where}（{why}），作业不受影响"), topic=why)
 

@@ -16,7 +16,7 @@ _INSIDE_A_RANK = re.compile(r"/firstfault/(witness/inject/|process/fork_server/s
 _OUR_BUG = re.compile(r"warning: (our .* failed|witness:).*")
 _DROPPED = re.compile(r"([\d.]+) (B|KiB|MiB) of the job's output was dropped")
 _UNITS = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20}
-_IN_FLIGHT = 1 << 16  # a write that the reader took only in part counts as dropped, in each stream
+_UNCOUNTED = 1 << 16  # in each stream: what a rank wrote and its ledger does not show, such as a traceback
 _CODES = {
     "kill rank": {128 + signal.SIGKILL},
     "kill launcher": {-signal.SIGKILL},
@@ -36,7 +36,7 @@ def broken(played):
 
 
 def nothing_is_left(played, node):
-    if played.hit("kill launcher", node=node):
+    if played.hit("kill launcher", "stall stdout", node=node):  # after a stall, the detached writer has to finish
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not node.jobs.survivors(), "the job to be gone", timeout=3)
     for pid in node.jobs.survivors():
@@ -114,13 +114,11 @@ def output_is_whole(played, node):
 def _losses_are_owned(played, node, missing, torn, streams):
     said = _DROPPED.search(node.job.err)
     counted = float(said[1]) * _UNITS[said[2]] if said else 0
-    blocked = [strike for strike in played.hit("stall stdout", node=node) if strike.lasts is None]
-    told_to_hurry = played.doomed() and played.hit("stall stdout")
     if played.hit("kill supervisor", "close stdout", node=node):  # no one could count, or no one wants it
         may_tear = streams
-    elif blocked or told_to_hurry or played.hit("fill disk", node=node):
+    elif played.hit("fill disk", node=node):
         may_tear = streams if said else 0
-        if not 0.94 * (missing - torn * worker.WIDTH) <= counted <= 1.06 * missing + streams * _IN_FLIGHT:
+        if not 0.94 * (missing - torn * worker.WIDTH) <= counted <= 1.06 * missing + streams * _UNCOUNTED:
             yield f"{missing} bytes are missing, and {counted:.0f} were counted"
     else:
         may_tear = 0

@@ -11,6 +11,7 @@ from firstfault.process.handle import ProcessHandle
 TIMEOUT = 120
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "terminate": signal.SIGTERM, "interrupt": signal.SIGINT}
 _LONGEST_SUSPENSION = 4.0  # of a launcher, which no one but its user can wake
+_LONGEST_STALL = 8.0  # a job waits for its reader; only a launcher that was told to stop is gone by then
 
 
 def send(pids, number):
@@ -46,6 +47,9 @@ class Round:
         self._wait(lambda: all(node.over for node in self.nodes), "the launcher to end", 0.02)
         if self.hit("kill launcher"):  # its supervisor is still at work
             self._wait(lambda: not any(node.find("supervisor") for node in self.nodes), "the supervisor to end", 0.1)
+        for node in self.nodes:
+            if node.reader:  # a detached writer may be waiting for it
+                node.reader.stalled = False
 
     def hit(self, *acts, node=None):
         return [strike for strike in self.dealt if strike.act in acts and node in (None, self.nodes[strike.node])]
@@ -107,11 +111,10 @@ class Round:
 
     def _stall(self, strike, node):
         node.reader.stalled = True
-        if strike.lasts:
-            self._undo_in(strike.lasts, lambda: setattr(node.reader, "stalled", False))
+        self._undo_in(strike.lasts or _LONGEST_STALL, lambda: setattr(node.reader, "stalled", False))
 
     def _flood(self, strike, node):
-        """Now and then with more than our buffer holds."""
+        """Now and then with more than we keep in memory."""
         total = 20_000_000 if strike.pick % 3 == 0 else 2_000_000
         with contextlib.suppress(FileExistsError):
             os.symlink(str(total // self.plan.ranks), node.control / "flood")

@@ -87,7 +87,8 @@ class Screen:
         return time.monotonic() - self._stopped_for if self._stopped_at is None else self._stopped_at
 
     def _take(self, writer: Writer, now: float) -> bytes:
-        due = self._due(writer, now)
+        if not (due := self._due(writer, now)) and writer.held:
+            return b""
         data, writer.held = writer.held, writer.held[due:]
         del data[due:]  # in place, since a flood's cost is in its copies
         if not writer.held:

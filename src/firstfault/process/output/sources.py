@@ -84,6 +84,8 @@ class LogFile(Source):
 
     def _read_on(self, size: int) -> bytes:
         data = os.pread(self.descriptor, min(READ, size - self._offset), self._offset) if size > self._offset else b""
+        if len(data) == READ:  # or the screen would take our cut for an unfinished line
+            data = data[: data.rfind(b"\n") + 1] or data
         self._offset += len(data)
         return data
 

@@ -104,6 +104,17 @@ class Bench:
     def run(self, source, python=JOB_PYTHON, **options):
         return self.finish(self.start(source, python, **options))
 
+    def assert_same(self, source, python=JOB_PYTHON, **options):
+        """The script succeeds alone, and does just the same with the witness. Returns its output."""
+        alone = self.run(source, python, witnessed=False, **options)
+        assert alone[0] == 0, alone
+        assert self.run(source, python, **options) == alone
+        assert self.of(Hello)
+        return alone[1]
+
+    def imports(self, framework):
+        return IMPORTS[framework]
+
     def run_with(self, framework, source):
         return self.run(IMPORTS[framework] + textwrap.dedent(source))
 

@@ -34,7 +34,7 @@ FATAL = {
     "os.abort": caught("os.abort()"),
     "exit in finally": "try:\n    main()\nfinally:\n    sys.exit(1)",
     "stderr closed": "sys.stderr.close()\nmain()",
-    "descriptors closed": "os.closerange(3, 1024)\nmain()",
+    "descriptors closed": "os.closerange(3, 2048)\nmain()",
     "out of descriptors": "import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))\nmain()",
 }
 

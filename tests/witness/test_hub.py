@@ -165,9 +165,9 @@ def test_failing_receiver_costs_one_warning(bench):
 
 def test_environment_keeps_the_users_path_and_debug_settings():
     hub = WitnessServer(print, debug=True, warn=print)
-    added = hub.environment({"PYTHONPATH": f"lib:{FOLDER}", "NCCL_DEBUG": "TRACE"})
+    added = hub.environment({"PYTHONPATH": f"{FOLDER}:lib", "NCCL_DEBUG": "TRACE"})
     hub.close()
 
-    assert added["PYTHONPATH"] == f"{FOLDER}:lib"
+    assert added["PYTHONPATH"] == f"lib:{FOLDER}"
     assert added["CUDA_LAUNCH_BLOCKING"] == "1"
     assert "NCCL_DEBUG" not in added

@@ -39,6 +39,12 @@ class _Dumps(_Control, tag="dumps"):
     main: int = 0  # the main thread, as faulthandler numbers it
 
 
+class _Listening(_Control, tag="listening"):
+    """Whether the witness has a thread to answer questions. A helper process has none."""
+
+    on: bool
+
+
 class _Reply(_Control, tag="reply"):
     number: int
     answer: Answer
@@ -58,6 +64,7 @@ _Message = (
     | BadIndex
     | NonFinite
     | _Dumps
+    | _Listening
     | _Reply
     | _Trouble
 )
@@ -103,6 +110,7 @@ class WitnessConnection:
         self._answered = answered
         self._complain = complain
         self._gone = gone
+        self.listening = False
         self._closed = False
         self._pipe: int | None = None
         self._asked: float | None = None  # the first time since its last reply
@@ -189,11 +197,13 @@ class WitnessConnection:
             return
         if isinstance(message, _Dumps):
             self._dumps = message
+        elif isinstance(message, _Listening):
+            self.listening = message.on
         elif isinstance(message, _Reply):
             self._asked = None
             self._answered(message.number, message.answer)
         elif isinstance(message, _Trouble):
-            self._complain(message.text[:300])
+            self._complain(message.text)
         else:
             self._report(message, message.time or time.time())
 

@@ -18,6 +18,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from firstfault.events.base import Event
@@ -39,6 +40,13 @@ DEBUG_VARIABLES = {
 _SPARE_DESCRIPTORS = 256  # for the rest of the launcher
 _SETTLE = 0.1  # seconds of silence after which faulthandler is taken to have finished
 _SIGNAL_SHARE = 0.3  # of a probe's time, kept for those that did not answer
+
+
+def _with_our_folder(path: str) -> str:
+    """Scripts take the first entry for their project's root, so ours is last unless a sitecustomize would hide it."""
+    others = [entry for entry in path.split(os.pathsep) if path and entry != FOLDER]
+    hidden = PathFinder.find_spec("sitecustomize", others) is not None
+    return os.pathsep.join([FOLDER, *others] if hidden else [*others, FOLDER])
 
 
 class _Probe:
@@ -87,8 +95,7 @@ class WitnessServer:
         """The variables to add to `base` for a process to be witnessed."""
         added = {name: value for name, value in DEBUG_VARIABLES.items() if self._debug and name not in base}
         if self._open:
-            others = base["PYTHONPATH"].split(os.pathsep) if base.get("PYTHONPATH") else []
-            added["PYTHONPATH"] = os.pathsep.join([FOLDER, *(path for path in others if path != FOLDER)])
+            added["PYTHONPATH"] = _with_our_folder(base.get("PYTHONPATH", ""))
             added["FIRSTFAULT_WITNESS"] = self._address + (",debug" if self._debug else "")
         return added
 
@@ -223,8 +230,10 @@ class WitnessServer:
         self._accept()
         self._probes[probe.number] = probe
         for pid in list(probe.waiting):
-            if pid in self._peers:
-                self._peers[pid].ask(probe.number, entries)
+            if (peer := self._peers.get(pid)) and not peer.listening:
+                peer.read()
+            if (peer := self._peers.get(pid)) and peer.listening:
+                peer.ask(probe.number, entries)
             else:
                 probe.settle(pid, None)
 

@@ -20,16 +20,11 @@ def _start_witness():
 
 def _hand_over():
     # type: () -> None
+    """If there is no other, `site` ignores the ImportError, and the name stays free for the script's own module."""
     folder = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [path for path in sys.path if os.path.abspath(path) != folder]
-    ours = sys.modules.pop("sitecustomize")
-    try:
-        __import__("sitecustomize")
-    except ImportError as error:
-        if str(error) not in ("No module named 'sitecustomize'", "No module named sitecustomize"):
-            raise
-    finally:
-        sys.modules.setdefault("sitecustomize", ours)  # the import system expects to find one
+    ours = sys.modules.pop("sitecustomize")  # Python 2 empties a module that nothing refers to
+    __import__(ours.__name__)
 
 
 _start_witness()

@@ -1,18 +1,16 @@
 """Runs inside each Python process of a job and reports what only it can see.
 
-It uses only the standard library of Python 3.7, and of that only what is built in or already loaded,
+It uses only the standard library of Python 3.7, and of that only what is built in, in C or already loaded,
 because every Python that the job starts pays for it. Whatever reports a failure is imported up front:
-a process that has run out of descriptors or memory can import nothing.
+a process that has run out of descriptors or memory can import nothing. Functions are imported by name,
+because gevent, mocks and sandboxes replace the attributes of their modules.
 """
 
 from __future__ import annotations
 
-import atexit
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
-
-from _firstfault_witness import crashes, endings, frameworks, identity, link, listener
-from _firstfault_witness.taps import quietly
 
 _started = False
 
@@ -20,44 +18,38 @@ _started = False
 def start() -> None:
     """Report to the hub that FIRSTFAULT_WITNESS names, if it is there."""
     global _started
-    address, _, option = os.environ["FIRSTFAULT_WITNESS"].partition(",")
-    if _started or not link.connect(address, _greet):
+    if _started or _in_subinterpreter():
         return
     _started = True
-    atexit.register(_finish)
-    os.register_at_fork(before=listener.before_fork, after_in_child=_start_in_child)
-    crashes.watch()
-    endings.watch()
-    identity.watch()
-    frameworks.watch(debug=option == "debug")
-    listener.start()
+    # The script may have a `select.py` of its own. We must not run it, nor leave the standard one in its place.
+    path, loaded = sys.path[:], set(sys.modules)
+    theirs = {os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry}
+    standard = os.path.dirname(os.__file__)
+    sys.path[:] = [entry for entry in path if entry not in theirs or entry.startswith(standard)]
+    try:
+        from _firstfault_witness import lifecycle
+
+        lifecycle.begin()
+    finally:
+        sys.path[:] = path
+        for name in set(sys.modules).difference(loaded, sys.builtin_module_names):
+            if not name.startswith(__name__):
+                del sys.modules[name]
 
 
 def introduce() -> None:
     """Say who this process is once more. For a fork server's child, after it has set its rank's variables."""
-    identity.forget(forked=False)
-    identity.introduce()
+    from _firstfault_witness import lifecycle
+
+    lifecycle.begin_as_rank()
 
 
-def _greet() -> None:
-    identity.introduce()
-    crashes.attach()
-
-
-@quietly
-def _start_in_child() -> None:
-    listener.forget()
-    caller = sys._getframe(1).f_back
-    if caller is not None and caller.f_globals.get("__name__") == "subprocess":
-        return  # about to exec, and its preexec_fn may need to be the only thread
-    endings.forget()
-    identity.forget(forked=True)
-    link.reconnect()
-    listener.start()
-
-
-@quietly
-def _finish() -> None:
-    endings.finish()
-    crashes.withdraw_signal()
-    listener.stop()
+def _in_subinterpreter() -> bool:
+    """It shares its process, and before 3.12 its built-in types, with one that has a witness already."""
+    try:
+        _signal.signal(_signal.SIGKILL, _signal.SIG_DFL)
+    except ValueError:
+        return True
+    except OSError:  # only the main interpreter gets as far as the kernel's refusal
+        pass
+    return isinstance(vars(SystemExit)["code"], property)  # Python 3.7 lets any interpreter ask

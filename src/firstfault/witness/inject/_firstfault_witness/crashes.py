@@ -6,10 +6,12 @@ import _signal  # type: ignore[import-not-found]
 import faulthandler
 import os
 import sys
-from faulthandler import disable, enable, is_enabled
+from _signal import pthread_sigmask
+from faulthandler import disable, enable, is_enabled, register, unregister
+from os import close, pipe2
 
 from _firstfault_witness import link, stacks
-from _firstfault_witness.taps import Before, quietly
+from _firstfault_witness.taps import Around, Before, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,35 +25,35 @@ _SIGACTION_SIZE = 256  # more than any C library's
 class _State:
     pipe: link.Descriptor | None = None
     theirs = is_enabled()  # the user has a use for faulthandler, and its output goes where they chose
-    signal = STACK_SIGNAL
+    signal = 0  # STACK_SIGNAL while faulthandler has it on our behalf
+    ceded = False
 
 
 def watch() -> None:
+    """Until the script enables faulthandler, it finds it disabled, and disabling it changes no handler."""
     Before(faulthandler, "enable", _give_way)
-    Before(faulthandler, "disable", _give_way)
-    Before(_signal, "signal", _before_new_handler)
-    faulthandler.is_enabled = lambda: _State.theirs and is_enabled()  # some enable it only if no one has
+    Around(faulthandler, "disable", lambda original: _State.theirs and original())
+    Around(faulthandler, "is_enabled", lambda original: _State.theirs and original())
 
 
 def attach() -> None:
     """Give the launcher a new pipe. If it is not there to take one, crashes are written nowhere."""
-    earlier = _State.pipe
     try:
-        reader, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        reader, writer = pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
     except OSError:  # out of descriptors
         return
-    _State.pipe = pipe = link.Descriptor(writer)
-    if _State.signal and _signal.getsignal(_State.signal) not in (_signal.SIG_DFL, None):
-        _State.signal = 0
-    if _State.signal:
-        faulthandler.register(_State.signal, pipe.number, all_threads=True)
-    if not _State.theirs:
-        enable(pipe.number, all_threads=False)  # walking the stacks of running threads can crash again
-    if not _announce(reader):
-        mute()
-    os.close(reader)
-    if earlier is not None:
-        earlier.close()
+    earlier, pipe = _State.pipe, link.keep(writer)
+    if pipe is not None:
+        _State.pipe = pipe
+        if _State.signal:
+            register(_State.signal, pipe.number, all_threads=True)
+        if not _State.theirs:
+            enable(pipe.number, all_threads=False)  # walking the stacks of running threads can crash again
+        if not _announce(reader):
+            mute()
+        if earlier is not None and earlier.number != pipe.number:
+            earlier.close()
+    close(reader)
 
 
 def mute() -> None:
@@ -68,9 +70,31 @@ def look() -> None:
         attach()
 
 
+def offer_signal() -> int:
+    """The signal that makes faulthandler write all stacks, or 0 if the script has a use for it."""
+    handled = _signal.getsignal(STACK_SIGNAL) not in (_signal.SIG_DFL, None)
+    taken = _State.ceded or handled or STACK_SIGNAL in pthread_sigmask(_signal.SIG_BLOCK, ())
+    if _State.pipe is not None and not (_State.signal or taken):
+        register(STACK_SIGNAL, _State.pipe.number, all_threads=True)
+        _State.signal = STACK_SIGNAL
+        _announce(None)
+    return _State.signal
+
+
 def withdraw_signal() -> None:
-    _State.signal = 0
+    if _State.signal:
+        _State.signal = 0
+        unregister(STACK_SIGNAL)
+
+
+def cede_signal() -> bool:
+    """Leave the signal to the script for good. True if it was ours until now."""
+    _State.ceded = True
+    if not _State.signal:
+        return False
+    withdraw_signal()
     _announce(None)
+    return True
 
 
 @quietly
@@ -80,10 +104,9 @@ def reclaim() -> None:
     faulthandler installs itself again only after `disable`, which also puts back the handlers that it
     found at first. So the framework's are saved across that call, which only C can do.
     """
-    if _State.pipe is None or not is_enabled():
+    ctypes = sys.modules.get("ctypes")  # both frameworks import it
+    if ctypes is None or _State.pipe is None or not is_enabled():
         return
-    import ctypes
-
     sigaction = ctypes.CDLL(None).sigaction
 
     def installed() -> dict[int, Any]:
@@ -92,7 +115,7 @@ def reclaim() -> None:
             sigaction(number, None, action)
         return actions
 
-    def handler(action: Any) -> int | None:
+    def handler(action: Any) -> object:
         return ctypes.c_void_p.from_buffer(action).value
 
     found = installed()
@@ -111,12 +134,6 @@ def reclaim_from_worker() -> None:
     """A DataLoader worker takes only some of the signals, so the user's own faulthandler is still of use."""
     if not _State.theirs:
         reclaim()
-
-
-def _before_new_handler() -> None:
-    caller = sys._getframe(1).f_back
-    if caller is not None and caller.f_code.co_name == "signal" and caller.f_locals.get("signalnum") == STACK_SIGNAL:
-        quietly(withdraw_signal)()
 
 
 def _give_way() -> None:

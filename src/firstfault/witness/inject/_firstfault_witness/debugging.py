@@ -9,7 +9,6 @@ import sys
 
 from _firstfault_witness import facts, link, stacks, tensors
 from _firstfault_witness.nonfinite import Tracker
-from _firstfault_witness.taps import from_signal_handler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -126,6 +125,5 @@ def _try(check: Callable[..., None], *arguments: object) -> None:
     try:
         check(*arguments)
     except Exception as error:
-        if from_signal_handler(error):
-            raise
+        stacks.reraise_if_theirs(error)
         facts.read([], str(error) if isinstance(error, (RuntimeError, OSError)) else "")

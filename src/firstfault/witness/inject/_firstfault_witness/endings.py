@@ -9,13 +9,14 @@ anything is printed or formatted while it is handled, and when it is the context
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
-import _thread
 import gc
 import os
 import sys
+from _thread import get_ident
+from sys import _getframe
 from time import monotonic, sleep
 
-from _firstfault_witness import exceptions, groups, link, printed, stacks
+from _firstfault_witness import exceptions, groups, link, printed, role, stacks
 from _firstfault_witness.taps import Before, OnLookup, Tap, WithArguments, quietly, when_imported
 
 TYPE_CHECKING = False
@@ -71,7 +72,7 @@ class _BeforeWrite(Tap):
 
     def __init__(self, stream: Any) -> None:
         super().__init__(stream, "write", _before_write)
-        for name in ("__name__", "__qualname__", "__self__"):
+        for name in ("__name__", "__qualname__", "__self__", "__text_signature__"):
             setattr(self, name, getattr(self.__wrapped__, name, None))
 
     @property
@@ -109,7 +110,8 @@ def forget() -> None:
 
 def finish() -> None:
     """The last call before Python takes itself apart."""
-    for stream, tap in _streams:  # the tap makes a cycle, and a stream in a cycle may be collected unflushed
+    while _streams:  # a stream is flushed for the last time when it is freed, which the tap would prevent
+        stream, tap = _streams.pop()
         if vars(stream).get("write") is tap:
             del stream.write
     _main_thread_ended()
@@ -145,14 +147,13 @@ def report_in_flight() -> None:
 
 
 def _watch_formatting(traceback: Any) -> None:
-    summary = traceback.TracebackException
-    summary.format = OnLookup(summary.format, lambda _: _notice(True))
+    OnLookup(traceback.TracebackException, "format", lambda _: _notice(True))
 
 
 def _watch_threads(threading: Any) -> None:
     Before(threading, "_shutdown", _main_thread_ended)  # called before Python waits for the other threads
     if hasattr(threading, "_make_invoke_excepthook"):  # 3.7 formats the exception, which we see
-        threading.Thread._bootstrap_inner = OnLookup(threading.Thread._bootstrap_inner, _watch_thread)
+        OnLookup(threading.Thread, "_bootstrap_inner", _watch_thread)
 
 
 @quietly
@@ -171,7 +172,7 @@ def _watch_system_exit() -> None:
 
     def read(error: SystemExit) -> object:
         code = slot.__get__(error)
-        reader = sys._getframe().f_back
+        reader = _getframe().f_back
         if reader is None or stacks.name_of(reader) == ("multiprocessing.process", "_bootstrap"):
             _system_exit(error, code)
         return code
@@ -187,7 +188,7 @@ def _before_write() -> None:
 @quietly
 def _notice(formatted: bool) -> None:
     """Something is being printed or formatted, perhaps about an exception."""
-    thread = _thread.get_ident()
+    thread = get_ident()
     if _state.failed or thread in _state.busy:
         return
     _state.busy.add(thread)
@@ -260,7 +261,7 @@ def _allowed() -> bool:
 @quietly
 def _before_exit(code: object = None, *_: object) -> None:
     """Nothing is reported yet, because the script may catch the SystemExit."""
-    if _thread.get_ident() == stacks.main_thread:
+    if get_ident() == stacks.main_thread:
         stamp_current()
         _note_exit(code)
 
@@ -287,7 +288,7 @@ def _before_kill() -> None:
     error = sys.exc_info()[1]
     if error is None or error.__traceback__ is None:
         return
-    caller = stacks.of_frame(sys._getframe())[-1][0]
+    caller = stacks.of_frame(_getframe())[-1][0]
     if caller is error.__traceback__.tb_frame and {"getpid", "killpg"}.intersection(caller.f_code.co_names):
         _report(error, "in-flight", formatted=printed.was_formatted(error))
 
@@ -305,12 +306,11 @@ def _main_thread_ended() -> None:
     _check_top()
     if not (_state.failed or _state.left):
         _state.left = True
-        groups.part()
-        link.send("leaving", {})
+        _say_goodbye({})
 
 
 def _note_exit(code: object) -> None:
-    _state.exit = _Exit(code, stacks.of_frame(sys._getframe()))
+    _state.exit = _Exit(code, stacks.of_frame(_getframe()))
 
 
 def _leave(code: int, error: BaseException | None) -> None:
@@ -327,5 +327,11 @@ def _leave(code: int, error: BaseException | None) -> None:
     earlier = None if blameless or error is not None else printed.explains_exit(site.trace)
     if earlier is not None:
         link.send("raised", {**earlier, "fate": "in-flight"})
-    groups.part()
-    link.send("leaving", {"code": code & 0xFF, "frames": site.frames})
+    _say_goodbye({"code": code & 0xFF, "frames": site.frames})
+
+
+def _say_goodbye(fields: dict[str, Any]) -> None:
+    """A helper that succeeds has nothing to say, and so makes no system call that a sandbox could forbid."""
+    if fields.get("code") or not role.is_helper():
+        groups.part()
+        link.send("leaving", fields)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from time import time
 
 from _firstfault_witness import facts, stacks
+from _firstfault_witness.text import both_ends, head
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def describe(error: BaseException, *, printed: bool) -> dict[str, Any]:
     for member, link in chain:
         places = stacks.of_traceback(member.__traceback__)
         limit = _MESSAGE_LIMIT if member is error else _MESSAGE_LIMIT // 3
-        message = _shorten(_message(member, printed), limit)
+        message = both_ends(_message(member, printed), limit)
         frames = stacks.describe(places, 100 if member is error else 40) + _syntax_frame(member)
         described.append({"kind": _kind(member), "message": message, "frames": frames, "link": link})
         known.update(facts.read([frame for frame, _ in places], message))
@@ -90,7 +91,7 @@ def _earlier(error: BaseException) -> tuple[BaseException | None, str]:
 def _kind(error: BaseException) -> str:
     kind = type(error)
     prefix = "" if kind.__module__ in ("builtins", "__main__", "__mp_main__") else f"{kind.__module__}."
-    return (prefix + kind.__qualname__)[:200]
+    return head(prefix + kind.__qualname__, 200)
 
 
 def _message(error: BaseException, printed: bool) -> str:
@@ -104,7 +105,8 @@ def _message(error: BaseException, printed: bool) -> str:
             text = _arguments(error)
         notes = vars(error).get("__notes__", ())
         return "\n".join([text, *(note for note in notes if isinstance(note, str))])
-    except (Exception, SystemExit):
+    except (Exception, SystemExit) as failure:
+        stacks.reraise_if_theirs(failure)
         return "<exception str() failed>"
 
 
@@ -117,13 +119,8 @@ def _arguments(error: BaseException) -> str:
     return ", ".join(str(item) if type(item) in _PLAIN else f"<{type(item).__name__}>" for item in error.args[:10])
 
 
-def _shorten(text: str, limit: int) -> str:
-    """A DataLoader's message ends with the original error, so both ends are kept."""
-    return text if len(text) <= limit else text[: limit // 2] + "\n[...]\n" + text[-limit // 2 :]
-
-
 def _syntax_frame(error: BaseException) -> list[dict[str, Any]]:
     """With no function, as Python prints it: that code never ran."""
     if isinstance(error, SyntaxError) and isinstance(error.filename, str) and type(error.lineno) is int:
-        return [{"file": error.filename[-300:], "line": error.lineno, "function": ""}]
+        return [stacks.place(error.filename, error.lineno, "")]
     return []

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from time import time
 
-from _firstfault_witness import stacks, tensors
+from _firstfault_witness import stacks, tensors, text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,8 +59,8 @@ def read(frames: list[FrameType], message: str) -> dict[str, str]:
     for reader in (_index, _unused_parameters, _file):
         try:
             known.update(reader(frames, message))
-        except Exception:  # another version of the library, with other names
-            continue
+        except Exception as error:  # another version of the library, with other names
+            stacks.reraise_if_theirs(error)
     return known
 
 
@@ -119,7 +119,7 @@ def _path(frame: FrameType) -> str | None:
             value = frame.f_locals.get(name)
             if not isinstance(value, (str, bytes, os.PathLike)):
                 value = getattr(value, "name", None)
-            return os.fsdecode(value)[:1000] if isinstance(value, (str, bytes, os.PathLike)) else None
+            return text.head(os.fsdecode(value), 4096) if isinstance(value, (str, bytes, os.PathLike)) else None
     return None
 
 

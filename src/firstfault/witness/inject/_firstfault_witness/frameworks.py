@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-from _firstfault_witness import crashes, endings, groups, identity, link, replays, store
+from _firstfault_witness import crashes, endings, groups, identity, link, listener, replays, store
 from _firstfault_witness.taps import After, quietly, when_imported
 
 TYPE_CHECKING = False
@@ -18,11 +18,10 @@ if TYPE_CHECKING:
 def watch(*, debug: bool) -> None:
     when_imported("torch", _torch_imported)
     when_imported("paddle", _paddle_imported)
-    when_imported("torch.distributed.rendezvous", store.watch_torch)
     when_imported(groups.C10D, lambda c10d: _after(c10d, "_update_default_pg", _torch_group_changed))
     when_imported(
         "torch.utils.data._utils.signal_handling",
-        lambda handling: _after(handling, "_set_worker_signal_handlers", crashes.reclaim_from_worker),
+        lambda handling: _after(handling, "_set_worker_signal_handlers", _loader_worker_started),
     )
     replays.watch()
     if debug:
@@ -48,9 +47,16 @@ def _paddle_imported(_: Any) -> None:
     if core is not None:
         crashes.reclaim()
         store.watch_paddle(core)
-        _after(core, "_set_process_signal_handler", crashes.reclaim_from_worker)
+        _after(core, "_set_process_signal_handler", _loader_worker_started)
         _after(core, "disable_signal_handler", crashes.reclaim)
     _after(sys.modules.get("paddle.distributed.parallel"), "_set_group_map_backend", _paddle_joined)
+
+
+@quietly
+def _loader_worker_started() -> None:
+    """A rank that waits for its data is explained by this process's stack."""
+    crashes.reclaim_from_worker()
+    listener.start()
 
 
 @quietly

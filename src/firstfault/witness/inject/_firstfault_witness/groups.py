@@ -6,7 +6,7 @@ import os
 import sys
 from time import monotonic, sleep
 
-from _firstfault_witness import facts, identity, link
+from _firstfault_witness import facts, identity, link, stacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,7 +41,8 @@ def _groups(listing: tuple[str, ...]) -> list[dict[str, Any]]:
         return []
     try:
         return _merged(sys.modules[C10D], listing)
-    except Exception:  # the groups are changing under us, or this torch keeps them elsewhere
+    except Exception as error:  # the groups are changing under us, or this torch keeps them elsewhere
+        stacks.reraise_if_theirs(error)
         return []
 
 

@@ -2,37 +2,26 @@
 
 from __future__ import annotations
 
-import os
+from os import environ, getppid
 
-from _firstfault_witness import link
+from _firstfault_witness import link, role
 from _firstfault_witness.taps import OnLookup, quietly, when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Mapping
-
-# Rank, local rank and world size. Inner launchers come first, as their workers inherit the outer one's too.
-_VARIABLES = (
-    ("RANK", "LOCAL_RANK", "WORLD_SIZE"),
-    ("PADDLE_TRAINER_ID", "PADDLE_LOCAL_RANK", "PADDLE_TRAINERS_NUM"),
-    ("HOROVOD_RANK", "HOROVOD_LOCAL_RANK", "HOROVOD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE"),
-    ("PALS_RANKID", "PALS_LOCAL_RANKID", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS"),
-    ("PMIX_RANK", "LOCAL_RANK", "WORLD_SIZE"),
-)
-_LIGHTNING = ("LOCAL_RANK", "LOCAL_RANK", "WORLD_SIZE")  # it sets no RANK
+    from typing import Any, Callable
 
 
 class _State:
     certain: dict[str, Any] | None = None
     joined: dict[str, Any] | None = None
     forked = False
+    confirmed: Callable[[], None]
 
 
-def watch() -> None:
+def watch(confirmed: Callable[[], None]) -> None:
+    """`confirmed` is called when this process is certain to be a rank."""
+    _State.confirmed = confirmed
     when_imported("multiprocessing.process", _watch_processes)
 
 
@@ -43,8 +32,8 @@ def forget(*, forked: bool) -> None:
 
 
 def introduce() -> None:
-    claim = _State.certain or ({} if _State.forked else _claim(os.environ))
-    link.send("hello", {"parent": os.getppid(), **claim, "certain": _State.certain is not None})
+    claim = _State.certain or ({} if _State.forked else role.claim(environ))
+    link.send("hello", {"parent": getppid(), **claim, "certain": _State.certain is not None})
 
 
 def join(framework: str, backend: str, rank: int, world_size: int) -> None:
@@ -52,7 +41,7 @@ def join(framework: str, backend: str, rank: int, world_size: int) -> None:
     if joined == _State.joined and _State.certain and _State.certain["claimed_rank"] == rank:
         return
     _State.joined = joined
-    local_rank = (_State.certain or _claim(os.environ)).get("local_rank")
+    local_rank = (_State.certain or role.claim(environ)).get("local_rank")
     _become({"claimed_rank": rank, "local_rank": local_rank, "world_size": world_size})
     link.send("joined", joined)
     link.send("setting", {"tags": [framework, *(tag for tag in ("nccl", "gloo") if tag in backend)]})
@@ -64,25 +53,12 @@ def has_joined(framework: str) -> bool:
 
 def _become(claim: dict[str, Any]) -> None:
     _State.certain = claim
+    _State.confirmed()
     introduce()
 
 
-def _claim(variables: Mapping[str, str]) -> dict[str, Any]:
-    def number(name: str) -> int | None:
-        text = str(variables.get(name, ""))
-        return int(text) if text.isdecimal() and len(text) < 10 else None
-
-    lightning = number("RANK") is None and number("WORLD_SIZE") and not number("NODE_RANK")
-    for rank, local, size in (_LIGHTNING, *_VARIABLES) if lightning else _VARIABLES:
-        if number(rank) is not None:
-            basis = {name: str(variables[name]) if name in variables else None for name in (rank, local, size)}
-            claim = {"claimed_rank": number(rank), "local_rank": number(local), "world_size": number(size)}
-            return {**claim, "basis": basis}
-    return {}
-
-
 def _watch_processes(process: Any) -> None:
-    process.BaseProcess.run = OnLookup(process.BaseProcess.run, _before_run)
+    OnLookup(process.BaseProcess, "run", _before_run)
 
 
 @quietly
@@ -92,7 +68,7 @@ def _before_run(process: Any) -> None:
     if name == ("torch.multiprocessing.spawn", "_wrap"):
         _become({"claimed_rank": process._args[1], "local_rank": process._args[1]})
     elif name == ("paddle.distributed.spawn", "_func_wrapper"):
-        _become(_claim(process._args[4]))
+        _become(role.claim(process._args[4]))
     else:
         return
     link.send("setting", {"tags": ["spawn"]})

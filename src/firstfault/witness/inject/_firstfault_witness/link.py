@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import _socket
-import _thread
-import fcntl
-import os
 import sys
+from _thread import allocate_lock, get_ident
+from fcntl import F_DUPFD_CLOEXEC, fcntl
+from os import close, fstat, geteuid, getpid, getuid
+from resource import RLIMIT_NOFILE, getrlimit, setrlimit
 from time import time
+
+from _firstfault_witness import role, stacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
 _HIGH = 240  # far from the numbers that a script is given next, or expects
+_LOW_LIMIT = 1024  # on descriptors; a script may well need every one of so few
+_ROOM = 16
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(32), ord('"'), ord("\\"))}
 
 
@@ -21,27 +26,47 @@ class Descriptor:
     """A descriptor that the script may close, and whose number it may then get for a file of its own."""
 
     def __init__(self, number: int) -> None:
-        try:
-            self.number = fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, _HIGH)
-        except OSError:
-            self.number = number
-        else:
-            os.close(number)
+        self.number = number
         self._identity = self._identify()
 
     def _identify(self) -> tuple[int, int]:
-        status = os.fstat(self.number)
+        status = fstat(self.number)
         return status.st_dev, status.st_ino
 
     def is_ours(self) -> bool:
         try:
             return self._identify() == self._identity
-        except OSError:
+        except OSError as error:
+            stacks.reraise_if_theirs(error)
             return False
 
     def close(self) -> None:
         if self.is_ours():
-            os.close(self.number)
+            close(self.number)
+
+
+def keep(number: int) -> Descriptor | None:
+    """Takes the descriptor over, or closes it if there is no room for it out of the script's way."""
+    try:
+        return Descriptor(_moved(number))
+    except (OSError, ValueError) as error:
+        stacks.reraise_if_theirs(error)
+        return None
+    finally:
+        close(number)
+
+
+def _moved(number: int) -> int:
+    """A descriptor above the soft limit works like any other, and leaves the script all that it would have had."""
+    soft, hard = getrlimit(RLIMIT_NOFILE)
+    if soft > _LOW_LIMIT or soft + _ROOM > hard:
+        return fcntl(number, F_DUPFD_CLOEXEC, _HIGH)
+    lowest = min(max(soft, _HIGH), hard - _ROOM)
+    try:
+        setrlimit(RLIMIT_NOFILE, (lowest + _ROOM, hard))
+        return fcntl(number, F_DUPFD_CLOEXEC, lowest)
+    finally:
+        setrlimit(RLIMIT_NOFILE, (soft, hard))
 
 
 class _State:
@@ -49,8 +74,9 @@ class _State:
     greet: Callable[[], None]
     socket: Descriptor | None = None
     pid = 0
+    unfiltered = 0
     gone = False  # the launcher has ended, or will not have us
-    connecting = _thread.allocate_lock()
+    connecting = allocate_lock()
 
 
 def connect(address: str, greet: Callable[[], None]) -> bool:
@@ -62,11 +88,17 @@ def connect(address: str, greet: Callable[[], None]) -> bool:
 
 def reconnect() -> None:
     """Take a connection for this process, in place of any that it inherited."""
-    _State.pid = os.getpid()
-    _State.connecting = _thread.allocate_lock()
+    _State.pid = getpid()
+    _State.connecting = allocate_lock()
+    _State.unfiltered = 0
     hang_up()
     _State.gone = False
     descriptor()
+
+
+def trust_this_thread() -> None:
+    """For our own, on which the script installs no seccomp filter."""
+    _State.unfiltered = get_ident()
 
 
 def hang_up() -> None:
@@ -81,7 +113,9 @@ def is_gone() -> bool:
 
 def descriptor() -> int | None:
     """The socket's number, after connecting again if the script has closed it."""
-    if _State.gone or _State.pid != os.getpid():  # native code forks without telling Python
+    if _State.gone or (get_ident() != _State.unfiltered and role.has_new_filter()):
+        return None
+    if _State.pid != getpid():  # native code forks without telling Python
         return None
     if (_State.socket is None or not _State.socket.is_ours()) and _State.connecting.acquire(False):
         try:
@@ -120,7 +154,8 @@ def _call(method: str, *arguments: object) -> Any:
     try:
         socket.setblocking(False)  # the script's default timeout would make it wait
         return getattr(socket, method)(*arguments)
-    except OSError:
+    except OSError as error:
+        stacks.reraise_if_theirs(error)
         return None
     finally:
         socket.detach()
@@ -136,12 +171,12 @@ def _dial() -> Descriptor | None:
         socket.connect("\0" + _State.address)
         credentials = socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
         # Anyone may take over the name of a launcher that has ended.
-        if int.from_bytes(credentials[4:8], sys.byteorder) in (0, os.getuid(), os.geteuid()):
-            return Descriptor(socket.detach())
+        if int.from_bytes(credentials[4:8], sys.byteorder) in (0, getuid(), geteuid()):
+            return keep(socket.detach())
     except BlockingIOError:  # the launcher is stopped or busy
         return None
-    except OSError:
-        pass
+    except OSError as error:
+        stacks.reraise_if_theirs(error)
     finally:
         socket.close()
     _State.gone = True

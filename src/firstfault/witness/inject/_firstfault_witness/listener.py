@@ -1,118 +1,173 @@
 """Our one thread: it answers the launcher's questions and looks around a few times a second.
 
-`threading` does not know of it, it receives none of the script's signals, and it
-falls asleep for good before Python shuts down.
+Only a rank and a DataLoader's worker have it. It receives none of the script's signals, runs none of its
+finalizers, and falls asleep for good before Python shuts down.
 """
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
-import _thread
 import sys
-from _thread import start_new_thread
+from _signal import pthread_sigmask
+from _thread import allocate_lock, get_ident, start_new_thread
+from gc import get_threshold, set_threshold
 from select import POLLIN, poll
-from time import sleep
+from time import monotonic, sleep
 
-from _firstfault_witness import crashes, endings, groups, link, replays, stacks
+from _firstfault_witness import crashes, endings, groups, limits, link, procfs, replays, stacks, text
 from _firstfault_witness.taps import quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from _thread import LockType
     from typing import Any
 
 _TICK = 250  # milliseconds
+_PATIENCE = 1.0  # seconds for which the script waits for our thread to start or stop
 _THREAD_LIMIT = 48
 _SIGNALS = (*range(1, 32), *range(_signal.SIGRTMIN, _signal.SIGRTMAX + 1))
 
 
+class _Thread:
+    def __init__(self) -> None:
+        self.ident = 0
+        self.native_id = 0
+        self.started = _held_lock()
+        self.finished = _held_lock()
+        # Seldom released: to end a thread, older Pythons load libgcc_s, and abort if no descriptor is free.
+        self.dismissed = _held_lock()
+        self.stopping = False
+
+
 class _State:
-    running: _thread.LockType | None = None  # held while the thread works
-    stopping = False
-
-
-class _ForkWarning:
-    """Stands as the pattern of a warning filter that removes itself once it has matched."""
-
-    filters: Any = ()
-
-    def match(self, text: str) -> bool:
-        matched = "is multi-threaded, use of fork" in text
-        if matched:
-            self.remove()
-        return matched
-
-    def install(self) -> None:
-        import warnings
-
-        self.filters = warnings.filters
-        self.filters.insert(0, ("ignore", self, DeprecationWarning, None, 0))
-
-    def remove(self) -> None:
-        for entry in [entry for entry in self.filters if entry[1] is self]:
-            self.filters.remove(entry)
-
-
-_fork_warning = _ForkWarning()
+    thread: _Thread | None = None
 
 
 def start() -> None:
-    running = _thread.allocate_lock()
-    running.acquire()
-    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)  # for the new thread to inherit
+    """Without the thread, exceptions and crashes are still reported, and py-spy reads the stacks."""
+    if _State.thread is not None or link.is_gone() or not limits.allow_a_thread():
+        return
+    thread, before = _Thread(), procfs.memory()
+    signal = crashes.offer_signal()
+    mask = pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)  # for the new thread to inherit
     try:
-        start_new_thread(_serve, (running,))
-        _State.running = running
-    except RuntimeError:  # no more threads are allowed; exceptions and crashes are still reported
-        pass
+        thread.ident = start_new_thread(_serve, (thread, signal))
+        _State.thread = thread
+    except RuntimeError:  # no more threads are allowed
+        return
     finally:
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        pthread_sigmask(_signal.SIG_SETMASK, mask)
+    thread.started.acquire(timeout=_PATIENCE)
+    limits.reserve(before, procfs.memory())
+    announce()
+
+
+def announce() -> None:
+    link.send("listening", {"on": _State.thread is not None and not _State.thread.stopping})
 
 
 def stop() -> None:
     """A thread that wakes during shutdown is ended by force, which aborts the process if it is inside C++."""
-    _State.stopping = True
-    if _State.running is not None and not link.is_gone():
+    thread = _State.thread
+    if thread is not None and not thread.stopping:
+        thread.stopping = True
+        announce()
         link.stop_receiving()
-        _State.running.acquire(timeout=1)
+        thread.finished.acquire(timeout=_PATIENCE)
+
+
+def leave() -> None:
+    """End the thread, and return once the kernel no longer counts it."""
+    thread = _State.thread
+    if thread is None or thread.stopping:
+        return
+    thread.stopping = True
+    thread.dismissed.release()
+    announce()
+    if thread.finished.acquire(timeout=_PATIENCE):
+        deadline = monotonic() + _PATIENCE
+        while procfs.has_thread(thread.native_id) and monotonic() < deadline:
+            sleep(0.001)
+        _State.thread = None
+
+
+def restart() -> None:
+    if _State.thread is not None:
+        leave()
+        start()
 
 
 def forget() -> None:
     """In a forked child, which has no such thread."""
-    _State.running, _State.stopping = None, False
-    _fork_warning.remove()
+    _State.thread = None
 
 
-@quietly
-def before_fork() -> None:
-    """Since 3.12 Python warns when a process with threads forks. Ours alone must not bring that on."""
-    _fork_warning.remove()
-    if sys.hexversion >= 0x030C0000 and _State.running is not None and _thread._count() <= 1:
-        _fork_warning.install()
+def is_running() -> bool:
+    return _State.thread is not None
 
 
-def _serve(running: _thread.LockType) -> None:
+def ident() -> int:
+    return 0 if _State.thread is None else _State.thread.ident
+
+
+def native_id() -> int:
+    return 0 if _State.thread is None else _State.thread.native_id
+
+
+def _held_lock() -> LockType:
+    lock = allocate_lock()
+    lock.acquire()
+    return lock
+
+
+def _serve(thread: _Thread, signal: int) -> None:
     try:
-        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [crashes.STACK_SIGNAL])
-        while not (_State.stopping or link.is_gone()):
-            _turn()
+        link.trust_this_thread()
+        thread.native_id = procfs.thread_id()
+        pthread_sigmask(_signal.SIG_UNBLOCK, [signal] if signal else [])
+        thread.started.release()
+        _take_turns(thread)
     except BaseException:  # nothing of ours may reach the job's stderr
         pass
-    _signal.pthread_sigmask(_signal.SIG_BLOCK, [crashes.STACK_SIGNAL])
-    running.release()
-    while True:  # to end a thread, older Pythons load libgcc_s, and abort the process if no descriptor is free
-        sleep(1e6)
+    stacks.resume_collection()
+    pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)
+    thread.finished.release()
+    thread.dismissed.acquire()
 
 
-def _turn() -> None:
+def _take_turns(thread: _Thread) -> None:
+    """A collection runs finalizers on whichever thread set it off, and those of Tk or SQLite fail on any but theirs.
+
+    So collection is paused while we are awake. Even a call of a Python function allocates, hence none is made here.
+    """
+    asked: object = None
+    while not thread.stopping:
+        threshold = get_threshold()[0]
+        if 0 < threshold < stacks.USUAL_THRESHOLD:
+            set_threshold(threshold + stacks.PAUSED_THRESHOLD)
+        if asked is not None:
+            _turn(bool(asked))
+        wait, gone = _waiter().poll, link.is_gone()
+        threshold = get_threshold()[0] - stacks.PAUSED_THRESHOLD
+        if 0 < threshold < stacks.USUAL_THRESHOLD:
+            set_threshold(threshold)
+        if gone:
+            return
+        asked = wait(_TICK)
+
+
+def _waiter() -> Any:
     waiter, number = poll(), link.descriptor()
     if number is not None:
         waiter.register(number, POLLIN)
-    question = link.receive() if waiter.poll(_TICK) else None
-    if _State.stopping:
-        return
+    return waiter
+
+
+def _turn(asked: bool) -> None:
+    question = link.receive() if asked else None
     if question:
         _answer(*map(int, question.split()))
-    elif question is not None:
+    elif question is not None and _State.thread is not None and not _State.thread.stopping:
         link.hang_up()
         crashes.mute()
         return
@@ -139,11 +194,11 @@ def _answer(number: int, entries: int) -> None:
 def _threads() -> list[dict[str, Any]]:
     known = getattr(sys.modules.get("threading"), "_active", {})
     frames = stacks.thread_frames()
-    del frames[_thread.get_ident()]
+    del frames[get_ident()]
     threads = []
     for number in sorted(frames, key=lambda number: number != stacks.main_thread)[:_THREAD_LIMIT]:
         main = number == stacks.main_thread
-        name = "MainThread" if main else str(getattr(known.get(number), "_name", f"thread {number:#x}"))[:100]
+        name = "MainThread" if main else str(getattr(known.get(number), "_name", f"thread {number:#x}"))
         described = stacks.describe(stacks.of_frame(frames[number]), 100 if main else 32)
-        threads.append({"name": name, "frames": described, "main": main})
+        threads.append({"name": text.head(name, 100), "frames": described, "main": main})
     return threads

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from io import FileIO
 from time import monotonic
 
 from _firstfault_witness import exceptions, stacks
@@ -86,9 +87,10 @@ def _site(error: BaseException) -> object:
 def _in_loop(frame: FrameType, line: int) -> bool:
     """By indentation, because each version of Python lays out the jumps of loops and handlers differently."""
     try:
-        with open(frame.f_code.co_filename, "rb") as source:
+        with FileIO(frame.f_code.co_filename) as source:
             lines = source.read().splitlines()[frame.f_code.co_firstlineno - 1 : line]
-    except OSError:
+    except OSError as error:
+        stacks.reraise_if_theirs(error)
         return False
     depth = None
     for text in reversed(lines):

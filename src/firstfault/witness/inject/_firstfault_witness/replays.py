@@ -19,7 +19,7 @@ def watch() -> None:
 def _watch_graphs(module: Any) -> None:
     graph: Any = getattr(module, "CUDAGraph", None)
     if hasattr(graph, "replay"):
-        graph.replay = OnLookup(graph.replay, _replayed)
+        OnLookup(graph, "replay", _replayed)
 
 
 def _replayed(_: object) -> None:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-import _thread
 import gc
 import os
 import sys
+from _thread import get_ident
+from gc import get_threshold, set_threshold
+from sys import _current_frames, _getframe
+
+from _firstfault_witness import text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,14 +23,28 @@ _HAS_VARARGS = 0x04
 _OUTERMOST = 16  # of a stack too deep to send whole; the rest of the room goes to its innermost frames
 
 CAN_SEE_EXCEPTIONS = hasattr(sys, "_current_exceptions")  # of other threads; since Python 3.10
+_current_exceptions: Any = getattr(sys, "_current_exceptions", None)
 
-main_thread = _thread.get_ident()
+# Collection is paused by adding to its threshold. Scripts read and set `gc.isenabled`, from any thread at any time.
+USUAL_THRESHOLD = 1 << 20
+PAUSED_THRESHOLD = 1_234_567_890
+
+main_thread = get_ident()
 
 
 def adopt_main_thread() -> None:
     """After a fork, the thread that forked is the main one."""
     global main_thread
-    main_thread = _thread.get_ident()
+    main_thread = get_ident()
+    resume_collection()  # our thread may have been awake
+
+
+def caller() -> FrameType | None:
+    """The innermost frame of this thread that is not ours."""
+    frame: FrameType | None = _getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    return frame
 
 
 def of_frame(frame: FrameType | None) -> Places:
@@ -52,10 +70,11 @@ def _theirs(places: Places) -> Places:
 def describe(places: Places, limit: int = 100) -> list[dict[str, Any]]:
     if len(places) > limit:
         places = places[:_OUTERMOST] + places[_OUTERMOST - limit :]
-    return [
-        {"file": frame.f_code.co_filename[-300:], "line": line, "function": frame.f_code.co_name[:100]}
-        for frame, line in places
-    ]
+    return [place(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in places]
+
+
+def place(file: str, line: int, function: str) -> dict[str, Any]:
+    return {"file": text.path_tail(file, 300), "line": line, "function": text.head(function, 100)}
 
 
 def name_of(frame: FrameType) -> tuple[str, str]:
@@ -75,13 +94,19 @@ def in_signal_handler(places: Places) -> bool:
     return False
 
 
+def reraise_if_theirs(error: BaseException) -> None:
+    """The script's signal handlers run wherever the main thread happens to be, and what they raise is the script's."""
+    if in_signal_handler(of_traceback(error.__traceback__)):
+        raise error
+
+
 def thread_frames() -> dict[int, FrameType]:
-    return _without_collection(sys._current_frames)
+    return _without_collection(_current_frames)
 
 
 def main_exception() -> BaseException | None:
     """What the main thread is handling, or holds up in a `finally`. Cheap, but always None before Python 3.10."""
-    found = _without_collection(sys._current_exceptions).get(main_thread) if CAN_SEE_EXCEPTIONS else None
+    found = _without_collection(_current_exceptions).get(main_thread) if CAN_SEE_EXCEPTIONS else None
     error: BaseException | None = found[1] if isinstance(found, tuple) else found
     return error
 
@@ -106,10 +131,17 @@ def search_main_exception() -> BaseException | None:
 
 def _without_collection(read: Callable[[], dict[int, Any]]) -> dict[int, Any]:
     """Before 3.12 these functions can start a collection while they hold the lock on threads, and deadlock."""
-    if sys.hexversion >= 0x030C0000 or not gc.isenabled():
+    threshold = get_threshold()[0]
+    if not 0 < threshold < USUAL_THRESHOLD:
         return read()
-    gc.disable()
     try:
+        set_threshold(threshold + PAUSED_THRESHOLD)
         return read()
     finally:
-        gc.enable()
+        resume_collection()
+
+
+def resume_collection() -> None:
+    threshold = get_threshold()[0] - PAUSED_THRESHOLD
+    if 0 < threshold < USUAL_THRESHOLD:
+        set_threshold(threshold)

@@ -1,41 +1,48 @@
-"""Spares a rank the framework's back-off when it comes to the store before rank 0 has opened it.
+"""How a rank comes to its framework's store.
 
-After a refused connection torch sleeps for about half a second, and Paddle for three. On rank 0's own
-machine we can see the port open, so we wait for that instead, and never for longer than the back-off.
+torch: told that the agent has a store, no rank opens one. A script that names a port of its own would then wait
+for ever, so for that port torch is told that the agent has none.
+
+Paddle: after a refused connection it sleeps for three seconds. On rank 0's own machine we can see the port open,
+so we wait for that instead, and never for longer than the back-off.
 """
 
 from __future__ import annotations
 
 import _socket
 import os
-import sys
 from time import monotonic, sleep
 
 from _firstfault_witness import stacks
-from _firstfault_witness.taps import Before, quietly
+from _firstfault_witness.taps import Around, Before, quietly, when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 
-def watch_torch(rendezvous: Any) -> None:
-    if hasattr(rendezvous, "_create_c10d_store"):
-        Before(rendezvous, "_create_c10d_store", _before_torch_connects)
+def watch_torch() -> None:
+    when_imported("torch.distributed.rendezvous", _watch_rendezvous)
+
+
+def _watch_rendezvous(rendezvous: Any) -> None:
+    if hasattr(rendezvous, "_torchelastic_use_agent_store"):
+        Around(rendezvous, "_torchelastic_use_agent_store", lambda ask: ask() and not _wants_another_port())
+
+
+def _wants_another_port() -> bool:
+    """torch asks from `_create_c10d_store`, without saying for which port."""
+    ours, run = os.environ.get("FIRSTFAULT_STORE_PORT"), os.environ.get("FIRSTFAULT_STORE_RUN")
+    caller = stacks.caller()
+    if not ours or caller is None or caller.f_code.co_name != "_create_c10d_store":
+        return False
+    nested = os.environ.get("TORCHELASTIC_ERROR_FILE", run) != run  # another agent started us, and has its own store
+    return not nested and str(caller.f_locals.get("port", ours)) != ours
 
 
 def watch_paddle(core: Any) -> None:
     if hasattr(core, "create_or_get_global_tcp_store"):
         Before(core, "create_or_get_global_tcp_store", _before_paddle_connects)
-
-
-@quietly
-def _before_torch_connects() -> None:
-    env = os.environ
-    by_variables = stacks.of_frame(sys._getframe())[-1][0].f_code.co_name == "_env_rendezvous_handler"
-    beside_rank_0 = env.get("GROUP_RANK") == "0" and env.get("RANK", "0") != "0"
-    if by_variables and beside_rank_0 and env.get("TORCHELASTIC_USE_AGENT_STORE") == "False":
-        _await_listener(env.get("MASTER_PORT", ""), 0.5)
 
 
 @quietly
@@ -60,7 +67,8 @@ def _is_unused(port: int) -> bool:
     try:
         probe.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
         probe.bind(("", port))
-    except (OSError, OverflowError):
+    except (OSError, OverflowError) as error:
+        stacks.reraise_if_theirs(error)
         return False
     finally:
         probe.close()

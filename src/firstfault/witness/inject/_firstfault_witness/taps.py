@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from _firstfault_witness import link, stacks
+from _firstfault_witness import link, stacks, text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,25 +25,20 @@ def quietly(function: Callable[..., object]) -> Callable[..., None]:
         except (RecursionError, MemoryError):
             return
         except Exception as error:
-            if from_signal_handler(error):
-                raise
+            stacks.reraise_if_theirs(error)
             try:
-                link.send("trouble", {"text": f"{function.__name__} failed: {type(error).__name__}: {error}"})
+                problem = f"{function.__name__} failed: {type(error).__name__}: {error}"
+                link.send("trouble", {"text": text.head(problem, 300)})
             except Exception:
                 return
 
     return guarded
 
 
-def from_signal_handler(error: BaseException) -> bool:
-    """The script's handlers run wherever the main thread happens to be, and what they raise is the script's."""
-    return stacks.in_signal_handler(stacks.of_traceback(error.__traceback__))
-
-
 class Tap:
-    """Takes the place of `owner.name`, and passes for it with `inspect`, `repr` and `pickle`."""
+    """Takes the place of `owner.name`, and passes for it with `inspect`, `mock`, `repr`, `==` and `pickle`."""
 
-    def __init__(self, owner: Any, name: str, notice: Callable[..., None]) -> None:
+    def __init__(self, owner: Any, name: str, notice: Callable[..., Any]) -> None:
         self.__wrapped__ = getattr(owner, name)
         self.__module__ = getattr(owner, "__name__", "")
         self.__doc__ = self.__wrapped__.__doc__
@@ -51,8 +46,18 @@ class Tap:
         self._notice = notice
         setattr(owner, name, self)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)
+
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or bool(self.__wrapped__ == other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
 
     def __deepcopy__(self, _: object) -> Tap:
         return self
@@ -97,64 +102,67 @@ class After(_StandIn):
         return result
 
 
-class OnLookup:
-    """A class attribute that calls `notice(instance)` whenever an instance looks it up."""
+class Around(_StandIn):
+    """Returns `notice(original, *arguments)`. It stays on the stack, so it is for calls that end at once."""
 
-    def __init__(self, original: Any, notice: Callable[[Any], None]) -> None:
-        self._original = original
-        self._notice = notice
+    def __call__(self, *arguments: object, **keywords: object) -> Any:
+        return self._notice(self.__wrapped__, *arguments, **keywords)
+
+
+def around_method(owner: type, name: str, replacement: Callable[..., Any]) -> None:
+    """The same for a method, which has to be a function to be bound."""
+    original = getattr(owner, name)
+
+    def method(*arguments: object) -> Any:
+        return replacement(original, *arguments)
+
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(method, attribute, getattr(original, attribute))
+    vars(method).update(vars(original), __wrapped__=original)
+    setattr(owner, name, method)
+
+
+class OnLookup(_StandIn):
+    """Calls `notice(instance)` whenever an instance looks this method up."""
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is not None:
             self._notice(instance)
-        return self._original.__get__(instance, owner)
+        return self.__wrapped__.__get__(instance, owner)
+
+    @property
+    def __call__(self) -> Any:
+        """For those who take it from the class's dictionary, as `mock` and `wrapt` do."""
+        return self.__wrapped__
 
 
 class _ImportWatcher:
-    """A finder that lets the others find a module, and learns from its spec when the import has ended."""
+    """Stands as `ModuleSpec._initializing`, which Python clears when an import has ended, whichever finder served it.
+
+    With no `__get__`, reading the attribute still gives the spec's own value, or else this object.
+    """
 
     def __init__(self) -> None:
         self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
-        self._finding: set[str] = set()
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        if name not in self.waiting or name in self._finding:
-            return None
-        self._finding.add(name)  # another finder may be asking the rest, as we do
-        try:
-            for finder in list(sys.meta_path):
-                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None  # type: ignore[arg-type]
-                if spec is not None:
-                    self._watch(name, spec)
-                    return spec
-            return None
-        finally:
-            self._finding.discard(name)
+    def __set__(self, spec: Any, initializing: bool) -> None:
+        spec.__dict__["_initializing"] = initializing
+        if not initializing and spec.name in self.waiting:
+            module = sys.modules.get(spec.name)  # absent if the import failed
+            if module is not None:
+                for action in self.waiting[spec.name]:
+                    action(module)
 
-    def _watch(self, name: str, spec: Any) -> None:
-        plain = type(spec)
-
-        def assign(watched: Any, attribute: str, value: object) -> None:
-            object.__setattr__(watched, attribute, value)
-            if attribute == "_initializing" and not value:
-                watched.__class__ = plain
-                module = sys.modules.get(name)  # absent if the import failed
-                if module is not None:
-                    for action in self.waiting.pop(name, ()):
-                        action(module)
-
-        if plain.__name__ == "ModuleSpec":
-            spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": assign})
+    def __bool__(self) -> bool:
+        return False
 
 
 _watcher = _ImportWatcher()
 
 
 def when_imported(name: str, action: Callable[[Any], object]) -> None:
-    """Call `action(module)` as soon as the script has imported it. We never import it ourselves."""
+    """Call `action(module)` if it is loaded, and whenever the script loads it anew. We do not import it for this."""
     if name in sys.modules:
         quietly(action)(sys.modules[name])
-        return
     _watcher.waiting.setdefault(name, []).append(quietly(action))
-    if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
+    type(sys.__spec__)._initializing = _watcher  # type: ignore[attr-defined]

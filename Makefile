@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The tests need only torch's CPU build. Name an index that has it, to spare yourself the CUDA build's gigabytes.
 TORCH_INDEX ?=
+# The tests send signals, mount file systems and exhaust memory, so they run in namespaces and a capped cgroup.
+ISOLATE := $(BIN)/python scripts/isolate.py
 
 .PHONY: demo test quick lint docs bench chaos
 
@@ -9,8 +11,12 @@ demo: .venv/demo
 	@echo '$$ firstfault run --nproc-per-node 4 examples/ddp.py --bad-token'
 	@$(BIN)/firstfault run --nproc-per-node 4 examples/ddp.py --bad-token; test $$? -eq 1
 
+# Only the test of the package needs the machine's network, to reach the package index.
 test: .venv/all
-	$(BIN)/pytest -n 3 --dist worksteal
+	status=0; \
+	$(ISOLATE) $(BIN)/pytest -n 3 --dist worksteal --ignore tests/test_package.py || status=1; \
+	$(ISOLATE) --share-network $(BIN)/pytest tests/test_package.py || status=1; \
+	exit $$status
 
 quick: .venv/all
 	$(BIN)/pytest -q -n 2 -m "not slow"
@@ -28,7 +34,7 @@ bench: .venv/all
 	status=0; for name in launch explain cluster; do $(BIN)/python benchmarks/$$name.py || status=1; echo; done; exit $$status
 
 chaos: .venv/all
-	$(BIN)/python tests/chaos/chaos.py --rounds 500
+	$(ISOLATE) $(BIN)/python tests/chaos/chaos.py --rounds 500
 
 .venv/demo: pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
-"""A real memory cgroup for a test: a child of this process's own."""
+"""A real memory cgroup for a test: a child of the one that scripts/isolate.py made, or else of this process's own."""
 
 import contextlib
+import os
 import uuid
 from pathlib import Path
 
@@ -11,8 +12,11 @@ from jobs import missing, wait_until
 @contextlib.contextmanager
 def limited_cgroup(jobs, megabytes):
     """Gives its `cgroup.procs`, which a process joins by writing 0. At the end the jobs are stopped, to empty it."""
+    if Path("/proc/sys/vm/panic_on_oom").read_text().strip() == "2":
+        missing("a kernel that does not panic when a cgroup runs out of memory (vm.panic_on_oom is 2)")
     own = find_cgroup()
-    group = Path(own.folders[0] if own else "/nonexistent", f"firstfault-test-{uuid.uuid4().hex}")
+    parent = os.environ.get("TEST_CGROUP") or (own.folders[0] if own else "/nonexistent")
+    group = Path(parent, f"firstfault-test-{uuid.uuid4().hex}")
     try:
         group.mkdir()
     except OSError:

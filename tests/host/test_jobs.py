@@ -12,9 +12,10 @@ from jobs import FIRSTFAULT, unshared, wait_until
 
 pytestmark = pytest.mark.slow
 
+# It stops at 1 GiB, so that the machine is safe even if the limit does not hold.
 LEAK = """
 held = []
-while rank == 1:
+while rank == 1 and len(held) < 512:
     held.append(b"x" * (2 << 20))
     time.sleep(0.1)
 time.sleep(600)

@@ -31,7 +31,10 @@ class Machine:
         assert self._holder.stdout.readline() == b"up\n"
         self.pid = self._holder.pid
         self.enter = ["nsenter", "--target", str(self.pid), "--net", "--mount", "--uts", f"--wd={self.folder}"]
-        self._network = os.readlink(f"/proc/{self.pid}/ns/net")
+        # We kill by this number. The kernel gives it to the next new namespace unless something holds this one.
+        self._namespace = os.open(f"/proc/{self.pid}/ns/net", os.O_RDONLY)
+        self._network = os.readlink(f"/proc/self/fd/{self._namespace}")
+        assert self._network != os.readlink("/proc/self/ns/net")
 
     def shell(self, script):
         subprocess.run([*self.enter, "sh", "-ec", script], check=True)
@@ -82,6 +85,8 @@ class Machine:
     def close(self):
         self.kill()
         self._holder.communicate()
+        os.close(self._namespace)
+        self._network = None
 
 
 class Network:

@@ -28,6 +28,8 @@ NodeName=gpu[08-09] NodeHostname=node-a,node-b NodeAddr={addresses} CPUs=2
 PartitionName=normal Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
+# proctrack/linuxproc picks the processes to kill by their parent's pid in /proc, so each slurmd sees only its own.
+OWN_PIDS = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", '"$@"; exit $?', "init")
 
 
 class Slurm:
@@ -49,7 +51,7 @@ class Slurm:
         wait_until((state / "munge").exists, "munge")
         self.spawn("slurmctld", "-D")
         for name, node in zip(("gpu08", "gpu09"), nodes, strict=True):
-            node.spawn("slurmd", "-D", "-N", name, env=self._env)
+            node.spawn(*OWN_PIDS, "slurmd", "-D", "-N", name, env=self._env)
         self.wait_until(self.is_idle, "the cluster")
 
     def spawn(self, *command, env=None):

@@ -19,7 +19,10 @@ WAITS = """
 
 
 def parent_of(pid):
-    return int(stat_fields(pid)[1])
+    parent = int(stat_fields(pid)[1])
+    # An orphan's parent is init or some other reaper, which the caller must not signal.
+    assert b"TEST_JOB=" in Path(f"/proc/{parent}/environ").read_bytes()
+    return parent
 
 
 def test_a_successful_job_gets_no_word_from_us(jobs):

@@ -131,9 +131,14 @@ def test_in_a_read_only_directory_the_run_goes_to_the_state_directory(jobs):
 @pytest.mark.root
 def test_as_pid_1_of_a_container(jobs):
     need("unshare")
-    script = jobs.script("subprocess.run('true &', shell=True)\nos.kill(1, signal.SIGTERM)\ntime.sleep(300)")
+    script = jobs.script("""
+        subprocess.run("true &", shell=True)
+        assert b"TEST_JOB=" in open("/proc/1/environ", "rb").read()  # never the machine's own init
+        os.kill(1, signal.SIGTERM)
+        time.sleep(300)
+    """)
 
-    job = jobs.spawn(["unshare", "--pid", "--fork", "--mount-proc", *FIRSTFAULT, "run", script]).wait()
+    job = jobs.spawn(["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", *FIRSTFAULT, "run", script]).wait()
 
     assert job.code == 1
     assert "SIGTERM" in jobs.verdict()["cause"]["summary"]

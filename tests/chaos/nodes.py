@@ -98,7 +98,7 @@ class Node:
                 self._server = self._server or next(iter(sides), None)  # its forks look the same, but come later
                 return [pid for pid in sides if pid == self._server]
         if self.plan.mode == "preload":
-            return sorted(filter(is_alive, self.ledgers()))
+            return sorted(self.ledgers().keys() & self.jobs.survivors())  # a dead rank's pid may be a stranger's
         return [pid for pid in self._below(3 if self.plan.mode == "watch" else 2) if _runs(pid, b"\0rank\0")]
 
     def close(self):

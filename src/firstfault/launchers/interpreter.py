@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import subprocess
@@ -13,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from firstfault import redact
+from firstfault import log, redact
 from firstfault.errors import UsageError
 from firstfault.host.processes import working_directory
 
@@ -97,7 +96,7 @@ def has_cuda_torch(python: str) -> bool:
 
 def _torch_version_file(python: str) -> str:
     """It tells of the build without the seconds that an import takes."""
-    with contextlib.suppress(OSError, UsageError):
+    with log.suppress(OSError, UsageError):
         if folder := package_folder(python, "torch"):
             return Path(folder, "version.py").read_text(errors="replace")
     return ""

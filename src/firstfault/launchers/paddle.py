@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from string import ascii_lowercase
 import msgspec
 from msgspec import Struct
 
+from firstfault import log
 from firstfault.errors import UsageError
 from firstfault.launchers import ports
 from firstfault.launchers.devices import Devices
@@ -175,7 +175,7 @@ class PaddleJob:
         """Paddle looks here for a list too long for the environment. Only our own variables go in: no secrets."""
         if self.spec.log_dir:
             path = Path(self.spec.log_dir, f"backup_env.{rank}.json").absolute()
-            with contextlib.suppress(OSError, UnicodeEncodeError):
+            with log.suppress(OSError, UnicodeEncodeError):
                 path.write_bytes(msgspec.json.encode(variables))
                 return str(path)
         return None
@@ -188,6 +188,6 @@ class PaddleJob:
             return Route(console=STDOUT)
         file = os.path.join(self.spec.log_dir, name)
         if self.spec.log_overwrite and not attempt:
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 os.truncate(file, 0)
         return Route(console=STDOUT if shown else None, file=file)

@@ -12,6 +12,7 @@ import zlib
 
 from msgspec import Struct
 
+from firstfault import log
 from firstfault.events.cluster import SchedulerStop
 from firstfault.host.processes import program_name
 from firstfault.language import Lang, tr
@@ -95,7 +96,8 @@ def _address(node: str) -> str:
     """Slurm's name for a node need not be known to anything else."""
     try:
         socket.getaddrinfo(node, None)
-    except OSError:
+    except OSError as error:
+        log.swallowed(error)
         return _show("node", node).get("NodeAddr", node)
     return node
 
@@ -105,7 +107,8 @@ def _show(kind: str, name: str) -> dict[str, str]:
     for _ in range(3):  # Slurm signals a job more than once, and each time every process, this one too
         try:
             done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SLURM_TIMEOUT)
-        except (OSError, subprocess.TimeoutExpired):
+        except (OSError, subprocess.TimeoutExpired) as error:
+            log.swallowed(error)
             return {}
         if done.returncode >= 0:
             break

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from firstfault import log
 from firstfault.errors import UsageError
 from firstfault.launchers.spec import STDERR, STDOUT, Route
 
@@ -65,14 +65,14 @@ class TorchLogs:
     def remove_if_empty(self) -> None:
         """A temporary folder that nothing was written to would only be litter."""
         if not self._spec.log_dir:
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 for folder, _, _ in os.walk(self._root, topdown=False):
                     os.rmdir(folder)
 
 
 def pass_on_error_file(worker_file: Path, own_file: str, code: int) -> None:
     """Whoever started us with TORCHELASTIC_ERROR_FILE expects the first failure's `@record` file there."""
-    with contextlib.suppress(OSError, msgspec.DecodeError):
+    with log.suppress(OSError, msgspec.DecodeError):
         error = msgspec.json.decode(worker_file.read_bytes(), type=dict)
         if isinstance(message := error.get("message"), dict):
             message["errorCode"] = code

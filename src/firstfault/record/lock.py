@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from pathlib import Path
+
+from firstfault import log
 
 if sys.platform != "win32":
     import fcntl
@@ -14,7 +15,7 @@ if sys.platform != "win32":
 def hold(path: Path) -> int:
     """Held until the descriptor is closed, or its process dies."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    with contextlib.suppress(OSError):  # some cluster file systems are mounted without locks
+    with log.suppress(OSError):  # some cluster file systems are mounted without locks
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     return descriptor
 

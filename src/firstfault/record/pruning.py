@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import stat
 from pathlib import Path
 
 import msgspec
 
+from firstfault import log
 from firstfault.errors import InputError
 from firstfault.events.job import Ended
 from firstfault.record import codec, layout, reading
@@ -20,11 +20,11 @@ class _NotOurs(Exception):
 
 
 def prune(home: Path) -> None:
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         runs = [run for run in home.iterdir() if layout.is_default_name(run.name)]
         runs.sort(key=lambda run: run.lstat().st_mtime, reverse=True)
         for run in runs[KEPT:]:
-            with contextlib.suppress(OSError, InputError, _NotOurs):
+            with log.suppress(OSError, InputError, _NotOurs):
                 _remove_if_ours(run)
 
 

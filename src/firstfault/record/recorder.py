@@ -5,7 +5,6 @@ Credentials are masked here, since whoever reads the folder later does not know 
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import threading
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from firstfault import redact
+from firstfault import log, redact
 from firstfault.events.base import Event
 from firstfault.events.job import Launched, Output, Stopping
 from firstfault.events.machine import Sample
@@ -227,7 +226,7 @@ class Recorder:
         """In the first place that takes all of it, which for a folder that was removed is where it was."""
         header = msgspec.structs.replace(self.header, copy=True)
         for run in self._places:
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 return self._write_in(run, header, self._all_files())
         return None
 
@@ -237,7 +236,7 @@ class Recorder:
 
     def _release(self) -> None:
         if self._held is not None:
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 os.close(self._held)
             self._held = None
 
@@ -268,5 +267,5 @@ def _remove(part: Path) -> None:
     import shutil
 
     shutil.rmtree(part, ignore_errors=True)
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         part.parent.rmdir()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import selectors
 import socket
@@ -14,6 +13,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from firstfault import log
 from firstfault.events.base import Event
 from firstfault.events.failure import Raised
 from firstfault.events.logged import Setting
@@ -141,7 +141,7 @@ class WitnessConnection:
 
     def ask(self, number: int, entries: bool) -> None:
         self._asked = self._asked or time.monotonic()
-        with contextlib.suppress(OSError):  # it has ended, or has not read the earlier questions
+        with log.suppress(OSError):  # it has ended, or has not read the earlier questions
             self._connection.send(b"%d %d" % (number, entries), socket.MSG_NOSIGNAL)
 
     def signal_for_stacks(self) -> bool:
@@ -154,8 +154,7 @@ class WitnessConnection:
             return False
         thread = _waiting_witness(self._pid, self._dumps.signal)
         if thread is not None:
-            with contextlib.suppress(OSError):
-                os.kill(thread, self._dumps.signal)
+            ProcessHandle(self._pid).send_to_thread(thread, self._dumps.signal, "its stacks are wanted")
         return thread is not None
 
     def finish_dump(self) -> None:
@@ -193,7 +192,8 @@ class WitnessConnection:
     def _handle(self, data: bytes) -> None:
         try:
             message: _Message = msgspec.json.decode(data, type=_Message)
-        except (ValueError, msgspec.DecodeError, RecursionError):
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            log.swallowed(error)
             return
         if isinstance(message, _Dumps):
             self._dumps = message

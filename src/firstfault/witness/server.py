@@ -21,6 +21,7 @@ from functools import partial
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from firstfault import log
 from firstfault.events.base import Event
 from firstfault.events.witnessed import Answer
 from firstfault.witness.connection import WitnessConnection, admitted_pid
@@ -87,6 +88,7 @@ class WitnessServer:
             self._listen()
             self._thread.start()
         except (OSError, RuntimeError) as error:
+            log.swallowed(error)
             self._open = False
             self._resources.close()
             self._complain(str(error))
@@ -156,6 +158,7 @@ class WitnessServer:
             try:
                 self._turn()
             except Exception as error:  # one bad event must not cost the job its other witnesses
+                log.swallowed(error)
                 self._complain(f"{type(error).__name__}: {error}")
                 time.sleep(_SETTLE)
         for peer in self._peers.values():

@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+from firstfault import log
 from firstfault.events.base import Event
 
 _FOLDER = "flight"
@@ -30,7 +31,8 @@ def flight_environment(folder: str, base: Mapping[str, str]) -> dict[str, str]:
     place = os.path.join(os.path.abspath(folder), _FOLDER)
     try:
         os.makedirs(place, mode=0o700, exist_ok=True)
-    except OSError:
+    except OSError as error:
+        log.swallowed(error)
         return {}
     return dict.fromkeys(_STEM_VARIABLES, os.path.join(place, "rank_"))
 

@@ -15,6 +15,7 @@ from functools import cache
 
 import msgspec
 
+from firstfault import log
 from firstfault.events.base import Frame
 from firstfault.events.witnessed import Thread
 from firstfault.process.handle import ProcessHandle
@@ -62,7 +63,8 @@ def _spy_on(program: str, pid: int, deadline: float) -> tuple[Thread, ...]:
             break
         try:
             found = msgspec.json.decode(_output(command, left), type=list[_SpyThread])
-        except (OSError, subprocess.TimeoutExpired):
+        except (OSError, subprocess.TimeoutExpired) as error:
+            log.swallowed(error)
             break
         except msgspec.DecodeError:
             continue

@@ -6,6 +6,8 @@ import os
 from collections import deque
 from dataclasses import dataclass
 
+from firstfault import log
+
 MOST_IN_MEMORY = 16 << 20
 _SPILL_FILE = 256 << 20  # a file's space comes back only when all of it has been read
 _LEFT_FREE = 1 << 30  # or a tenth of a small file system: the job may need it
@@ -25,7 +27,8 @@ class _SpillFile:
                 return False
             if self.end >= _SPILL_FILE or os.pwrite(self.descriptor, data, self.end) < len(data):
                 return False
-        except OSError:
+        except OSError as error:
+            log.swallowed(error)
             return False
         self.end += len(data)
         return True
@@ -89,7 +92,8 @@ def _spill(data: bytes) -> _SpillFile | None:
         try:
             file = _SpillFile(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
             os.unlink(path)  # O_TMPFILE would do, but NFS lacks it
-        except OSError:
+        except OSError as error:
+            log.swallowed(error)
             continue
         if file.append(data):
             return file

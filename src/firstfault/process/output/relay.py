@@ -23,6 +23,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
+from firstfault import log
 from firstfault.launchers.spec import Route, WorkerSpec
 from firstfault.process.output import sources
 from firstfault.process.output.channel import Channel
@@ -238,7 +239,8 @@ class Relay:
                 stopped.enter_context(sink.paused())
             try:
                 child = os.fork()
-            except OSError:
+            except OSError as error:
+                log.swallowed(error)
                 child = None
             if child != 0:
                 unwritten = sum(sink.forget() for sink in sinks)
@@ -288,5 +290,6 @@ def _open_stand_in(route: Route, screen: Screen | None) -> tuple[Source, int]:
         return sources.open_pipe()  # `ulimit -f` would apply to a spool, as it does not to /dev/null
     try:
         return open_spool()
-    except OSError:
+    except OSError as error:
+        log.swallowed(error)
         return sources.open_pipe()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import os
 import termios
 from abc import ABC, abstractmethod
+
+from firstfault import log
 
 READ = 1 << 20
 
@@ -123,5 +124,5 @@ def open_to_append(path: str) -> int:
 
 
 def copy_size(source: int, target: int) -> None:
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         fcntl.ioctl(target, termios.TIOCSWINSZ, fcntl.ioctl(source, termios.TIOCGWINSZ, bytes(8)))

@@ -15,6 +15,7 @@ import os
 import signal
 import time
 
+from firstfault import log
 from firstfault.host.activity import SPOOL_NAME
 from firstfault.process.output.sources import READ, LogFile
 
@@ -89,7 +90,8 @@ class Spool(LogFile):
             # The kernel tells of an opener by SIGIO, which would kill us. This signal is ignored.
             fcntl.fcntl(self.descriptor, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(self.descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        except OSError:
+        except OSError as error:
+            log.swallowed(error)
             return False
         return True
 
@@ -106,7 +108,8 @@ def open_spool() -> tuple[Spool, int]:
         _punch(opened[0], 0, 1)
         opened.append(os.dup(opened[0]))
         return Spool(os.open(f"/proc/self/fd/{opened[0]}", os.O_RDONLY), opened[0]), opened[1]
-    except OSError:
+    except OSError as error:
+        log.swallowed(error)
         for descriptor in opened:
             os.close(descriptor)
         raise

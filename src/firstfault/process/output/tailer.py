@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
+from firstfault import log
 from firstfault.host.activity import is_log_file
 from firstfault.process.output.channel import Heard
 
@@ -59,7 +60,7 @@ class LogTailer:
 
     def _open(self, pid: int, rank: int, heard: Heard) -> None:
         for link in (f"/proc/{pid}/fd/1", f"/proc/{pid}/fd/2"):
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 status = os.stat(link)
                 if known := self._files.get(key := (status.st_dev, status.st_ino)):
                     if known.rank != rank:
@@ -69,7 +70,7 @@ class LogTailer:
 
     def _read(self) -> None:
         for file in self._files.values():
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 size = os.fstat(file.descriptor).st_size
                 start = max(min(file.offset, size), size - _MOST)
                 if data := os.pread(file.descriptor, size - start, start):

@@ -12,7 +12,7 @@ stopped: the agent gives the verdict, goes back to RUNNING, and from then on act
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from functools import partial
 
@@ -30,7 +30,9 @@ from firstfault.agent.workers.api import Workers
 from firstfault.cluster.api import Coordinator
 from firstfault.cluster.messages import Decision, Node
 from firstfault.events.base import Event
+from firstfault.host.processes import session_of
 from firstfault.language import tr
+from firstfault.process.handle import ProcessHandle
 from firstfault.rendezvous.api import NotNeeded, RendezvousError, RendezvousHandler, RendezvousInfo
 
 # Seconds.
@@ -187,12 +189,20 @@ class Agent:
             shutdown.let_saves_finish(workers)
             if context.signalled and group.reason != "signal":
                 group.record(context.signalled)
-            shutdown.stop(workers, group.reason or "", leftovers=not context.options.keep_children)
+            last = not self._restarts.may_start_again
+            shutdown.stop(workers, group.reason or "", partial(self._leftovers, last=last))
         if self._coordinator.speaks_for_job:
             shutdown.ask_scheduler(group)
         if not self._spared and self._end_attempt(ok=False):
             return State.DONE
         return State.DIAGNOSING
+
+    def _leftovers(self, *, last: bool) -> Iterable[ProcessHandle]:
+        """One that has a session of its own, such as an upload, is left to finish if the job may yet succeed."""
+        if self._context.options.keep_children or (self._succeeded_here and self._workers.ours_to_stop):
+            return ()
+        sessions = {worker.pid for worker in self._group.members.values()}
+        return [one for one in self._workers.leftovers() if last or session_of(one.pid) in sessions]
 
     def _may_go_on(self) -> bool:
         """The stock launchers do not stop one node for another's failure, unless the job starts again."""
@@ -281,6 +291,9 @@ class Agent:
     def _finish(self) -> int:
         """Close the record, print the verdict of a failed job last, and wait for the output to be taken."""
         context, failure = self._context, self._failure
+        if failure and self._workers.ours_to_stop:
+            deadline = time.monotonic() + context.policy.shutdown_timeout
+            shutdown.stop_leftovers(self._group, partial(self._leftovers, last=True), deadline)
         code = self._workers.close(failure)
         shutdown.name_leftovers(self._group)
         context.close_record()

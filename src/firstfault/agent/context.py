@@ -51,6 +51,7 @@ class Context:
         self.listener = Listener()
         self._waking: set[ProcessHandle] = set()
         self.signalled: Signalled | None = None  # the first signal that ends the job
+        self.warned_at: float | None = None  # when we last passed on SIGUSR1 or SIGUSR2
         self.orphaned = False  # the launcher was killed
         self.hurried = False  # Ctrl-C was pressed twice
         self.shares_console = bool(self.recorder.header.job)  # with the other tasks of an `srun` or `mpirun`
@@ -138,6 +139,7 @@ class Context:
         if event.signal == signal.SIGWINCH:
             self.relay.resize()
         elif event.signal in PASSED_ON:
+            self.warned_at = time.monotonic()
             self.listener.pass_on(event.signal)
         elif self.signalled is None:
             self.signalled = event

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from firstfault import log, units
 from firstfault.agent.monitors.poller import BackgroundPoller, CpuThrottle
@@ -16,6 +16,7 @@ from firstfault.host.processes import command_line
 from firstfault.host.writes import transferred
 from firstfault.language import tr
 from firstfault.process import children
+from firstfault.process.handle import ProcessHandle
 
 _SHORT_GRACE = 2.0
 _SERVERS_GRACE = 10.0
@@ -31,6 +32,10 @@ def let_saves_finish(workers: Workers) -> None:
     """Before a stop that is our own decision. A signal to the launcher is passed on at once."""
     group = workers.group
     context, lang, timeout = group.context, group.options.lang, group.context.policy.shutdown_timeout
+    if context.warned_at is not None:  # ranks save on such a signal, and the quickest must not end the others
+        context.wait_until(
+            lambda: not workers.running() or context.told_to_stop, context.warned_at + timeout - time.monotonic()
+        )
     if context.told_to_stop or not workers.processes():
         return
 
@@ -59,23 +64,33 @@ def let_saves_finish(workers: Workers) -> None:
         context.wait_until(over, began + timeout - time.monotonic(), _POLL)
 
 
-def stop(workers: Workers, why: str, *, leftovers: bool) -> None:
+def stop(workers: Workers, why: str, find: Callable[[], Iterable[ProcessHandle]] = tuple) -> None:
+    """The ranks, and then the other processes that `find` gives."""
     group = workers.group
     context = group.context
-    number = context.signalled.signal if context.signalled else signal.SIGTERM
+    number = context.policy.workers_signal or (context.signalled.signal if context.signalled else signal.SIGTERM)
     deadline = workers.terminate(number, why) + time.monotonic() + context.policy.shutdown_timeout
-    find = workers.leftovers if leftovers else tuple
     if _wait(group, lambda: not workers.running(), deadline):
-        for handle in find():
-            handle.terminate(signal.SIGTERM, "a failed job has left it behind")
-        _wait(group, lambda: not any(find()), deadline)
+        stop_leftovers(group, find, deadline)
+    else:
+        _kill(group, lambda: (*workers.running(), *find()))
+    context.wait_until(lambda: not workers.running(), 1.0)
+
+
+def stop_leftovers(group: WorkerGroup, find: Callable[[], Iterable[ProcessHandle]], deadline: float) -> None:
+    for handle in find():
+        handle.terminate(signal.SIGTERM, "a failed job has left it behind")
+    _wait(group, lambda: not any(find()), deadline)
+    _kill(group, find)
+
+
+def _kill(group: WorkerGroup, find: Callable[[], Iterable[ProcessHandle]]) -> None:
     why = "the shutdown timeout has passed"
-    if stuck := children.kill(lambda: [one for one in (*workers.running(), *find()) if one.alive], why):
+    if stuck := children.kill(lambda: [one for one in find() if one.alive], why):
         pids = units.spans(stuck)
         en = f"pid {pids} outlived SIGKILL: stuck in the kernel (a driver or a file system), or another user's"
         zh = f"进程 {pids} 在 SIGKILL 后仍未退出：卡在内核中（驱动或文件系统），或属于其他用户"
-        context.notices.warn(tr(group.options.lang, en, zh))
-    context.wait_until(lambda: not workers.running(), 1.0)
+        group.context.notices.warn(tr(group.options.lang, en, zh))
 
 
 def dismiss_servers(workers: Workers) -> None:
@@ -92,7 +107,7 @@ def dismiss_servers(workers: Workers) -> None:
             return
         now = usage()
         if group.context.told_to_stop or (now[0] - cpu < _WORKING * grace + 0.1 and now[1] == written):
-            stop(workers, "the trainers have finished, and it does no work", leftovers=False)
+            stop(workers, "the trainers have finished, and it does no work")
             return
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -129,7 +130,9 @@ def _spec(args: argparse.Namespace, python: str) -> PaddleSpec:
         fixed_port=args.fixed_port,
         meeting=meeting,
         policy=msgspec.structs.replace(
-            policy_from(args), max_restarts=restarts if args.max_restart is None else args.max_restart
+            policy_from(args),
+            workers_signal=signal.SIGTERM,
+            max_restarts=restarts if args.max_restart is None else args.max_restart,
         ),
     )
 

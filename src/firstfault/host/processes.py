@@ -50,6 +50,10 @@ def descends_from(pid: int, ancestor: int) -> bool:
     return pid == ancestor
 
 
+def session_of(pid: int) -> int | None:
+    return int(fields[3]) if (fields := stat_fields(pid)) else None
+
+
 def is_alive(pid: int) -> bool:
     fields = stat_fields(pid)
     return fields is not None and not _has_ended(fields)

@@ -59,6 +59,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     """How the dialect's flags ask for the job to be stopped and restarted."""
 
     stop_signals: tuple[int, ...] = STOP_SIGNALS
+    workers_signal: int | None = None  # that stops the ranks, whichever signal the launcher got
     shutdown_timeout: float = 30.0
     max_restarts: int = 0
 

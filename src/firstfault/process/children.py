@@ -24,6 +24,7 @@ _KILL_TIMEOUT = 10.0  # a process in uninterruptible sleep outlasts even SIGKILL
 _OPEN_FILES_WANTED = 1 << 16
 
 _open_files_given = resource.getrlimit(resource.RLIMIT_NOFILE)
+_ignored_signals = [one for one in (signal.SIGUSR1, signal.SIGUSR2) if signal.getsignal(one) == signal.SIG_IGN]
 # Like descriptors, these belong to the whole process.
 _ties: dict[ProcessHandle, tuple[int, int]] = {}  # by the leader of each process group
 side_processes: set[ProcessHandle] = set()  # ours and not the job's, so they outlive an attempt
@@ -42,6 +43,8 @@ def start(worker: WorkerSpec, stdout: int, stderr: int, keep: int | None = None)
     def prepare() -> None:
         kernel.signal_at_parents_death(signal.SIGKILL)
         resource.setrlimit(resource.RLIMIT_NOFILE, _open_files_given)
+        for number in _ignored_signals:  # as they would inherit it, if we did not catch these to pass them on
+            signal.signal(number, signal.SIG_IGN)
         if worker.cpus:
             os.sched_setaffinity(0, worker.cpus)
 
@@ -107,6 +110,8 @@ def remaining(spared: Collection[int] = ()) -> list[int]:
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:  # which saves reading all of /proc
+        return []
+    if os.readlink("/proc/self") != str(os.getpid()):  # another PID namespace's, whose numbers are not ours
         return []
     roots = (*spared, *(side.pid for side in set(side_processes) if side.alive))
     return descendants(os.getpid(), without=roots)

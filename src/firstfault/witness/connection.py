@@ -19,6 +19,7 @@ from firstfault.events.failure import Raised
 from firstfault.events.logged import Setting
 from firstfault.events.witnessed import Answer, BadIndex, Hello, Joined, Leaving, NonFinite, ProcessGroupDestroyed
 from firstfault.host import processes
+from firstfault.process.handle import ProcessHandle
 from firstfault.witness.faulthandler_dump import read_crash, read_threads
 
 _MESSAGE_LIMIT = 256 << 10

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from firstfault import redact
 from firstfault.agent.monitors.api import Live, Monitor, Rank
 from firstfault.agent.monitors.leaks import LeakMonitor
 from firstfault.agent.monitors.poller import BackgroundPoller, CpuThrottle
@@ -206,7 +207,7 @@ class Sensors(Monitor):
         return GpuRank(rank.rank, rank.local_rank, rank.pid, family | {rank.pid})
 
     def _give_up(self, error: Exception) -> None:
-        what, lang = f"{type(error).__name__}: {error}", self._live.options.lang
+        what, lang = redact.text(f"{type(error).__name__}: {error}"), self._live.options.lang
         self._live.notify(
             tr(lang, f"a sensor failed; the job goes on ({what})", f"一项监测出错，作业不受影响（{what}）")
         )

@@ -116,9 +116,9 @@ class Node:
         plan = self.plan
         ours = ["--shutdown-timeout=1", *(["--run-dir", self.run_folder] if plan.own_run_dir else [])]
         job = [self.control, plan.ranks, plan.fate]
-        if plan.mode == "watch":
-            return ["watch", *ours, "--", "python", worker.__file__, "launcher", *job]
-        nodes = ["--nnodes=2", "--local-addr=127.0.0.1", "--node-timeout=15"]
+        if plan.mode == "watch":  # only with a hang timeout does it stop the ranks that a failed command leaves
+            return ["watch", *ours, "--hang-timeout=600", "--", "python", worker.__file__, "launcher", *job]
+        nodes = ["--nnodes=2", "--local-addr=127.0.0.1", "--node-timeout=15", "--linger-timeout=1"]
         static = [f"--node-rank={self.index}", "--master-addr=127.0.0.1", f"--master-port={port}"]
         command = {
             "run": ["run"],

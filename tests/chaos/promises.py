@@ -9,6 +9,7 @@ from pathlib import Path
 import worker
 from striking import SIGNALS, ends_job
 
+from firstfault.host.processes import program_name
 from jobs import wait_until
 
 _OUR_FRAME = re.compile(r'File "[^"]*/firstfault/(?!process/fork_server/server)|server\.py", line.*\n(    .*\n)*\S')
@@ -39,7 +40,14 @@ def nothing_is_left(played, node):
     if played.hit("kill launcher", "stall stdout", node=node):  # after a stall, the detached writer has to finish
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not node.jobs.survivors(), "the job to be gone", timeout=3)
-    for pid in node.jobs.survivors():
+    survivors = node.jobs.survivors()
+    children = [pid for pid in survivors if program_name(pid) == "sleep"]
+    untidy = played.plan.fate == "untidy" and all(ended for _, _, ended in node.ledgers().values())
+    if untidy and node.job.code == 0 and not played.doomed() and len(children) < played.plan.ranks:
+        yield f"only {len(children)} of the children that the ranks left have been spared"
+    if children and (untidy or (played.killed and node.job.code == 0)):  # what ranks leave after a success lives on
+        survivors = [pid for pid in survivors if pid not in children and program_name(pid) != "ff-output"]
+    for pid in survivors:
         with contextlib.suppress(OSError):
             if not _beyond_reach(played, node, pid):
                 yield f"{pid} {Path(f'/proc/{pid}/cmdline').read_bytes()[-120:]!r} is still running"
@@ -71,6 +79,7 @@ def _allowed_codes(played, node):
     plan = played.plan
     own = {"exit": worker.OWN_CODE, "raise": 1}.get(plan.fate, 0)
     allowed = {0 if plan.mode == "restarts" else own} if played.told_to_end else set()
+    allowed |= {own} - {0} if played.survivors_told_to_end else set()
     for strike in played.dealt:
         if ends_job(strike, plan):
             allowed |= _CODES[strike.act] if strike.node == node.index or strike.act == "kill rank" else {1}
@@ -83,8 +92,6 @@ def _allowed_codes(played, node):
             if plan.mode == "restarts":  # there is no restart after it, so an earlier failure stands
                 allowed |= {own} if played.told_to_end else set()
                 allowed |= _CODES["kill rank"] if played.killed else set()
-    if len(played.killed) > 1:  # the same fault twice is not restarted
-        allowed |= _CODES["kill rank"]
     return allowed
 
 

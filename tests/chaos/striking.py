@@ -34,7 +34,7 @@ class Round:
         self.plan, self.nodes = plan, nodes
         self.dealt = []  # the strikes that hit something
         self.killed = []  # the pids of ranks
-        self.told_to_end = False
+        self.told_to_end = self.survivors_told_to_end = False
         self._undoings = []
         self._deadline = time.monotonic() + TIMEOUT
 
@@ -44,6 +44,12 @@ class Round:
                 self._let_ranks_end()
             self._deal(strike, self.nodes[strike.node])
         self._let_ranks_end()
+        if len(self.nodes) > 1 and not self.told_to_end:
+            # The ranks need no other node, so they go on working when one has ended.
+            self._wait(lambda: any(node.over for node in self.nodes), "a launcher to end", 0.02)
+            self.survivors_told_to_end = True
+            for node in self.nodes:
+                (node.control / "end").touch()
         self._wait(lambda: all(node.over for node in self.nodes), "the launcher to end", 0.02)
         if self.hit("kill launcher"):  # its supervisor is still at work
             self._wait(lambda: not any(node.find("supervisor") for node in self.nodes), "the supervisor to end", 0.1)

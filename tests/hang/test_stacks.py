@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from firstfault.host import activity, stacks
+from firstfault.agent.monitors import py_spy
+from firstfault.host import activity
 
 PROGRAM = "import sys\ndef listen():\n    print(flush=True); sys.stdin.read()\nlisten()\n"
 
@@ -33,14 +34,14 @@ def until(condition):
 def test_stack_of_a_stopped_process_is_read_and_it_stays_as_it_was(child):
     os.kill(child.pid, signal.SIGSTOP)
     until(lambda: activity.kernel_view(child.pid)[0] == "T")
-    (thread,) = stacks.python_stacks([child.pid], 60)[child.pid]
+    (thread,) = py_spy.python_stacks([child.pid], 60)[child.pid]
     assert thread.main
     assert [(frame.function, frame.line) for frame in thread.frames] == [("<module>", 4), ("listen", 3)]
     assert activity.kernel_view(child.pid)[0] == "T"
 
 
 def test_reader_that_runs_out_of_time_leaves_the_process_running(child):
-    assert stacks.python_stacks([child.pid], 0.001) == {}
+    assert py_spy.python_stacks([child.pid], 0.001) == {}
     child.stdin.close()
     assert child.wait(60) == 0
 
@@ -57,4 +58,4 @@ def test_kernel_tells_what_the_main_thread_wrote_and_when_the_process_is_gone(ch
     child.kill()
     child.wait()
     assert activity.kernel_view(child.pid)[0] == "X"
-    assert stacks.python_stacks([child.pid], 60) == {}
+    assert py_spy.python_stacks([child.pid], 60) == {}

@@ -18,7 +18,7 @@ REPORT = """
     os.write(1, f"out {rank} loss\\nout {rank} other\\n".encode())
     os.write(2, f"err {rank}\\n".encode())
 """
-OURS = r"FIRSTFAULT_WITNESS|PYTHONPATH|TORCH_FR_DUMP_TEMP_FILE|TORCH_NCCL_DEBUG_INFO_TEMP_FILE"
+OURS = r"FIRSTFAULT_(WITNESS|STORE_PORT|STORE_RUN)|PYTHONPATH|TORCH_FR_DUMP_TEMP_FILE|TORCH_NCCL_DEBUG_INFO_TEMP_FILE"
 # Importing the framework in the stock launcher leaves these behind; each worker's own import sets them again.
 LEAKED = r"TORCHINDUCTOR_CACHE_DIR|KMP_\w+|CUSTOM_DEVICE_ROOT|LD_LIBRARY_PATH|FLAGS_(?!selected)\w+"
 CHOSEN = {
@@ -65,8 +65,7 @@ def assert_same_views(stock, ours, exact):
 
 def assert_same_torch_views(stock, ours, count, exact=()):
     assert len(ours) == count
-    # Deliberate: rank 0 hosts the store.
-    assert_same_views([view | {"TORCHELASTIC_USE_AGENT_STORE": "False"} for view in stock], ours, exact)
+    assert_same_views(stock, ours, exact)
 
 
 def log_files(folder):

@@ -54,10 +54,17 @@ def test_one_that_is_killed_is_served_again(jobs):
     assert (job.wait().code, job.out) == (0, "1\n")
 
 
-def test_without_torch_in_the_jobs_python_it_is_left_to_rank_0(jobs):
-    body = "print(os.environ['TORCHELASTIC_USE_AGENT_STORE'])"
+@pytest.mark.parametrize("why", ["no torch", "--no-agent-store", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"])
+def test_it_can_be_left_to_rank_0(jobs, why):
+    body = """
+    import socket
+    time.sleep(0.5)
+    socket.create_server(("", int(os.environ["MASTER_PORT"])))
+    print(os.environ["TORCHELASTIC_USE_AGENT_STORE"])
+    """
+    flags = ("--python", find_python("3.13")) if why == "no torch" else (why,) if why[0] == "-" else ()
 
-    job = jobs.launch(body, "--python", find_python("3.13"), ranks=1).wait()
+    job = jobs.launch(body, *flags, ranks=1, env={} if flags else {why: "1"}).wait()
 
     assert (job.code, job.out, job.err) == (0, "False\n", "")
 
@@ -66,7 +73,13 @@ def test_a_torch_that_cannot_be_loaded_is_named(jobs):
     (package := jobs.folder / "site/torch").mkdir(parents=True)
     (package / "__init__.py").write_text("raise ImportError('libcudnn.so.9: cannot open shared object file')")
     (package / "_C.so").touch()
-    job = jobs.launch("wait_for('go')", ranks=1, env={"PYTHONPATH": str(package.parent)})
+    body = """
+    import socket
+    while socket.socket().connect_ex(("127.0.0.1", int(os.environ["MASTER_PORT"]))) or not os.path.exists("go"):
+        os.path.exists("go") and sys.exit()
+        time.sleep(0.2)
+    """
+    job = jobs.launch(body, ranks=1, env={"PYTHONPATH": str(package.parent)})
 
     job.wait_for_text("cannot open torch's store (ImportError: libcudnn.so.9")
     (jobs.folder / "go").touch()

@@ -12,7 +12,7 @@ VIEW = """
             "leader": os.getsid(0) == os.getpid(), "threads": threading.active_count(),
             "main": vars(sys.modules["__main__"]) is globals()}
     for name in list(view["environ"]):
-        if name.endswith(("_PORT", "_FILE", "_ID", "_WITNESS")):
+        if name.endswith(("_PORT", "_FILE", "_ID", "_WITNESS", "_STORE_RUN")):
             view["environ"][name] = "chosen"
     print(json.dumps(view))
 """

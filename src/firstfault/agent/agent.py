@@ -12,7 +12,7 @@ stopped: the agent gives the verdict, goes back to RUNNING, and from then on act
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from enum import Enum, auto
 from functools import partial
 
@@ -189,20 +189,19 @@ class Agent:
             shutdown.let_saves_finish(workers)
             if context.signalled and group.reason != "signal":
                 group.record(context.signalled)
-            last = not self._restarts.may_start_again
-            shutdown.stop(workers, group.reason or "", partial(self._leftovers, last=last))
+            # The job may yet succeed, and then the stock launcher would have let an upload finish.
+            spared = shutdown.working_sessions(workers) if self._restarts.may_start_again else ()
+            shutdown.stop(workers, group.reason or "", partial(self._leftovers, spared))
         if self._coordinator.speaks_for_job:
             shutdown.ask_scheduler(group)
         if not self._spared and self._end_attempt(ok=False):
             return State.DONE
         return State.DIAGNOSING
 
-    def _leftovers(self, *, last: bool) -> Iterable[ProcessHandle]:
-        """One that has a session of its own, such as an upload, is left to finish if the job may yet succeed."""
+    def _leftovers(self, spared_sessions: Collection[int] = ()) -> Iterable[ProcessHandle]:
         if self._context.options.keep_children or (self._succeeded_here and self._workers.ours_to_stop):
             return ()
-        sessions = {worker.pid for worker in self._group.members.values()}
-        return [one for one in self._workers.leftovers() if last or session_of(one.pid) in sessions]
+        return [one for one in self._workers.leftovers() if session_of(one.pid) not in spared_sessions]
 
     def _may_go_on(self) -> bool:
         """The stock launchers do not stop one node for another's failure, unless the job starts again."""
@@ -293,7 +292,7 @@ class Agent:
         context, failure = self._context, self._failure
         if failure and self._workers.ours_to_stop:
             deadline = time.monotonic() + context.policy.shutdown_timeout
-            shutdown.stop_leftovers(self._group, partial(self._leftovers, last=True), deadline)
+            shutdown.stop_leftovers(self._group, self._leftovers, deadline)
         code = self._workers.close(failure)
         shutdown.name_leftovers(self._group)
         context.close_record()

@@ -6,13 +6,14 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from firstfault import log, units
 from firstfault.agent.monitors.poller import BackgroundPoller, CpuThrottle
 from firstfault.agent.worker_group import WorkerGroup
 from firstfault.agent.workers.api import Workers
 from firstfault.host.activity import total_cpu
-from firstfault.host.processes import command_line
+from firstfault.host.processes import command_line, session_of
 from firstfault.host.writes import transferred
 from firstfault.language import tr
 from firstfault.process import children
@@ -22,6 +23,7 @@ _SHORT_GRACE = 2.0
 _SERVERS_GRACE = 10.0
 _WORKING = 0.05  # of one core
 _BETWEEN_FILES = 1.0  # seconds with no sign of a save, after which one that was seen is over
+_SAMPLING = 1.0  # seconds in which a process shows that it works
 _SETTLING = 0.3  # for helpers that end with their rank
 _POLL = 0.05
 # The frameworks' and Python's own helpers, which end by themselves a moment later.
@@ -84,6 +86,19 @@ def stop_leftovers(group: WorkerGroup, find: Callable[[], Iterable[ProcessHandle
     _kill(group, find)
 
 
+def working_sessions(workers: Workers) -> set[int]:
+    """Those of processes that have detached themselves from the ranks and are at work, as an upload is."""
+    context, ranks = workers.group.context, {worker.pid for worker in workers.group.members.values()}
+    detached = {pid: session for pid in workers.processes() if (session := session_of(pid)) and session not in ranks}
+
+    def usage(pid: int) -> object:
+        return total_cpu([pid]), transferred([pid])
+
+    before = {pid: usage(pid) for pid in detached}
+    context.wait_until(lambda: not detached or context.told_to_stop, _SAMPLING)
+    return {session for pid, session in detached.items() if usage(pid) != before[pid]}
+
+
 def _kill(group: WorkerGroup, find: Callable[[], Iterable[ProcessHandle]]) -> None:
     why = "the shutdown timeout has passed"
     if stuck := children.kill(lambda: [one for one in find() if one.alive], why):
@@ -107,7 +122,8 @@ def dismiss_servers(workers: Workers) -> None:
             return
         now = usage()
         if group.context.told_to_stop or (now[0] - cpu < _WORKING * grace + 0.1 and now[1] == written):
-            stop(workers, "the trainers have finished, and it does no work")
+            servers = partial(children.in_sessions, {server.pid for server in workers.running()})
+            stop(workers, "the trainers have finished, and it does no work", servers)
             return
 
 

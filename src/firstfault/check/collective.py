@@ -56,7 +56,8 @@ class AllReduce:
 
     def _command(self, ranks: int) -> list[str]:
         target, plan = self._target, self._plan
-        launcher = ("run",) if target.framework == "torch" else ("paddle", "--log_dir=")
+        # The roll call takes the store's port first, and must work on a node whose torch does not.
+        launcher = ("run", "--no-agent-store") if target.framework == "torch" else ("paddle", "--log_dir=")
         own = {
             "nproc-per-node": ranks,
             "python": target.python,

@@ -40,6 +40,7 @@ def main(argv: list[str]) -> int:
     torch_flags.add(parser)
     add_launching(parser)
     add_own(parser, "--pass-local-rank", None, "add --local-rank=N, as torch.distributed.launch")
+    add_own(parser, "--no-agent-store", None, argparse.SUPPRESS)
     add_own(parser, "--preload", "MODULES", "import these once, and fork the workers", listing)
     add_shared(parser)
     try:
@@ -120,6 +121,8 @@ def _preload(args: argparse.Namespace, spec: TorchSpec) -> Preload | None:
 
 
 def _spec(args: argparse.Namespace, python: str) -> TorchSpec:
+    rendezvous = torch_flags.rendezvous(args)
+    unshared = rendezvous.backend != "static" and os.environ.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") == "1"
     return TorchSpec(
         python=python,
         program=_program(args, python),
@@ -128,7 +131,8 @@ def _spec(args: argparse.Namespace, python: str) -> TorchSpec:
         role=args.role,
         virtual_local_rank=args.virtual_local_rank,
         signals_to_handle=args.signals_to_handle,
-        rendezvous=torch_flags.rendezvous(args),
+        agent_store=not (args.no_agent_store or unshared),
+        rendezvous=rendezvous,
         logs=LogSpec(
             log_dir=args.log_dir,
             redirects=args.redirects,

@@ -207,7 +207,7 @@ class StoreCoordinator(Coordinator):
         self._local.wake()
 
     def _loss(self, peer: Peer) -> NodeLost:
-        how: Loss = "unreachable" if peer.reach == "unreachable" else "closed" if peer.vanished else "silent"
+        how: Loss = "unreachable" if peer.reach == "unreachable" else "gone" if peer.vanished else "silent"
         isolated = how == "unreachable" and self._is_isolated(peer)
         index = self.membership.index if isolated else peer.index
         stopping = self._stopped_at is not None

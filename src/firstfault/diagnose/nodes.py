@@ -115,7 +115,7 @@ def _losses(scene: Scene, lang: Lang) -> Iterator[Finding]:
     votes = Counter(lost.node for lost in losses)
     first = min(losses, key=lambda lost: (-votes[lost.node], lost.how == "isolated", lost.node == 0, lost.time or 0.0))
     alike = {lost.node for lost in losses if lost.host == first.host and lost.how == first.how} - {first.node}
-    closed = first.how == "closed"
+    closed = first.how in ("closed", "gone")
     values = {
         "node": str(first.node),
         "ranks": units.ranks(first.ranks, lang) if first.ranks else "",
@@ -140,6 +140,8 @@ def _seen(lost: NodeLost) -> str:
     if lost.how == "reset":
         return f"{lost.host} saw its connection with {lost.address} reset"
     if lost.how == "closed":
+        return f"{lost.host} saw the connection from {lost.address} close without a word"
+    if lost.how == "gone":
         return f"{lost.host} found the launcher at {lost.address} gone without a word, though its machine answers"
     if lost.how == "silent":
         return f"{lost.host} heard nothing from the launcher at {lost.address} for {lost.silent_for:.0f} s"

@@ -6,7 +6,7 @@ from typing import Literal
 
 from firstfault.events.base import Event
 
-Loss = Literal["closed", "reset", "unreachable", "isolated", "silent"]
+Loss = Literal["gone", "unreachable", "isolated", "silent", "closed", "reset"]
 Obstacle = Literal[
     "absent", "unreachable", "port-taken", "size-differs", "rank-taken", "other-job", "backend", "cannot-start"
 ]
@@ -31,9 +31,9 @@ class RendezvousFailed(Event, frozen=True, kw_only=True, tag="unassembled"):
 class NodeLost(Event, frozen=True, kw_only=True):
     """Another node's launcher fell silent. `host` is the one that noticed.
 
-    `closed`: its process has ended, and its machine answers. `reset`: so it seemed, unless a firewall was at work.
-    `unreachable`: its machine does not answer. `isolated`: no machine answers, so the node named is the one that
-    noticed. `silent`: a firewall keeps us from telling these apart.
+    `gone`: its process has ended, and its machine answers. `unreachable`: its machine does not answer. `isolated`: no
+    machine answers, so the node named is the one that noticed. `silent`: we could not tell these apart.
+    Older run folders also hold `closed` and `reset`, for the two ways in which a connection to it ended.
     """
 
     how: Loss

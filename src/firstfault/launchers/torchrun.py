@@ -38,6 +38,7 @@ class TorchSpec(Struct, frozen=True, kw_only=True):
     workers: int
     role: str = "default"
     virtual_local_rank: bool = False
+    agent_store: bool = True  # if not, rank 0 opens the store
     cpus: tuple[frozenset[int], ...] = ()
     signals_to_handle: str = ""
     rendezvous: Rendezvous = Rendezvous()

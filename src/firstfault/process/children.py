@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from firstfault import log
 from firstfault.errors import UsageError
-from firstfault.host.processes import descendants, descends_from
+from firstfault.host.processes import descendants, descends_from, session_of
 from firstfault.launchers.spec import WorkerSpec
 from firstfault.process import kernel
 from firstfault.process.handle import ProcessHandle
@@ -120,6 +120,10 @@ def remaining(spared: Collection[int] = ()) -> list[int]:
 def handles(pids: Collection[int], ancestor: int | None = None) -> Iterator[ProcessHandle]:
     """Of those that, now that they are held, still descend from that process, or from us."""
     return (handle for handle in map(ProcessHandle, pids) if descends_from(handle.pid, ancestor or os.getpid()))
+
+
+def in_sessions(sessions: Collection[int]) -> Iterator[ProcessHandle]:
+    return handles([pid for pid in remaining() if session_of(pid) in sessions])
 
 
 def kill(find: Callable[[], Iterable[ProcessHandle]], why: str) -> list[int]:

@@ -60,13 +60,14 @@ class DynamicHandler(ClusterHandler):
                 node_timeout=heartbeat_limit if timeouts.node is None else timeouts.node,
             )
         )
-        self._side, self._workers = side, spec.workers
+        self._side, self._workers, self._agent_store = side, spec.workers, spec.agent_store
         self._host = None if given.settings.get("store_type") == "file" else given.host or "localhost"
         self._port = given.port or _DEFAULT_PORTS.get(given.backend)
         self._endpoint = addresses.endpoint(self._host, self._port) if self._host and self._port else given.host or ""
         self._settings = given.settings | {key: str(max(1, round(self._timeout)))}
         self._hosts_endpoint = False
         self._reserved: socket.socket | None = None
+        self._rank_0s: socket.socket | None = None  # the port of the store, if rank 0 opens that
 
     def shutdown(self, *, for_all: bool) -> None:
         with log.suppress(OSError):
@@ -88,6 +89,7 @@ class DynamicHandler(ClusterHandler):
                     raise  # else one left just as they met
 
     def _call_roll(self, me: Node, rank: int, door: _Door, tell: Tell) -> Call:
+        self._rank_0s = None if self._agent_store else ports.reserve()
         if rank == 0:
             self._side.serve(door.port)
         at_endpoint = self._given.backend == "c10d" and self._host and self._port
@@ -97,7 +99,7 @@ class DynamicHandler(ClusterHandler):
             rank=rank,
             workers=self._workers,
             address=own_address(self._given.local_addr, self._host or host),
-            ports=(door.port,),
+            ports=(self._rank_0s.getsockname()[1] if self._rank_0s else door.port,),
             hosts_store=self._hosts_endpoint if at_endpoint else rank == 0,
         )
         parameters = replace(self.parameters, min_nodes=self._nodes, max_nodes=self._nodes, timeout=_ROLL_CALL_TIMEOUT)
@@ -116,7 +118,7 @@ class DynamicHandler(ClusterHandler):
 
     def _place(self, membership: Membership) -> Placement:
         first = membership.nodes[0]
-        return torch_placement(membership, first.address, first.ports[0], agent_store=True)
+        return torch_placement(membership, first.address, first.ports[0], agent_store=self._agent_store)
 
     def _torchs_round(self, tell: Tell) -> tuple[int, _Door]:
         self._nodes, self._reserved = 0, ports.reserve()  # a new port for each attempt

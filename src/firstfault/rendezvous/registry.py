@@ -27,7 +27,8 @@ def handler_for(job: Job, timeouts: Timeouts, no_store: Callable[[str], None]) -
             from firstfault.rendezvous.dynamic import DynamicHandler
 
             return DynamicHandler(spec, timeouts, TorchSide(spec.python, whole=True, failed=no_store))
-        side = TorchSide(spec.python, whole=False, failed=no_store) if _has_torch(spec.python) else None
+        serves = spec.agent_store and _has_torch(spec.python)
+        side = TorchSide(spec.python, whole=False, failed=no_store) if serves else None
         if given.max_nodes == 1:
             return _Standalone(job, side)
         from firstfault.rendezvous.static import torch_handler

@@ -21,7 +21,7 @@ from firstfault.events.failure import Crashed, Exited, Raised
 from firstfault.events.job import Ended, StopReason, Terminated
 from firstfault.events.logged import Setting
 from firstfault.events.witnessed import Hello, Leaving
-from firstfault.host.processes import catches, is_alive, session_of
+from firstfault.host.processes import catches, is_alive
 from firstfault.launchers.spec import Placement, WorkerSpec
 from firstfault.process import children
 from firstfault.process.handle import ProcessHandle
@@ -95,7 +95,7 @@ class WatchedWorkers(Workers):
             self.group.record(Terminated(signal=number))
         for command in self.running():
             self._cut_short |= not self._context.told_to_stop
-            # A terminal signals the whole process group. Another sender meant the command, which may have its own plans.
+            # A terminal signals the whole process group. Another sender meant the command, which may trap it.
             sender = self._context.signalled
             alone = bool(sender and sender.sender_pid and catches(self._pid, number))
             command.terminate(number, why, group=not alone)
@@ -105,9 +105,9 @@ class WatchedWorkers(Workers):
 
     def _signal_rest(self, number: int) -> None:
         """A shell runs its trap only once the program that it waits for has ended."""
-        rest = [pid for pid in children.remaining() if pid != self._pid and session_of(pid) == self._pid]
-        for handle in children.handles(rest if self._code is None else ()):
-            handle.terminate(number, "the command has not acted on the signal")
+        for handle in children.in_sessions([self._pid] if self._code is None else []):
+            if handle.pid != self._pid:
+                handle.terminate(number, "the command has not acted on the signal")
 
     def stop_lingering(self, worker: Worker) -> None:
         """That rank alone, which its launcher would stop too once the others had timed out. The rest is left to it."""

@@ -65,11 +65,11 @@ class TorchSide:
     def serve(self, port: int) -> None:
         """A new, empty store. It is waited for only where an old one could otherwise be reached in its place."""
         before, self._port = self._port, port
+        listening = self.begin("listen", port)
+        self._send("serve", (), self._hear_of_loading)
         if before == port:
             with log.suppress(OSError):
-                self.call("serve", port)
-        else:
-            self._send("serve", (port,), self._hear_of_loading)
+                listening(TIMEOUT)
 
     def load(self) -> None:
         """Wait for torch to be loaded. Raises SideError if it cannot be."""
@@ -166,7 +166,8 @@ class TorchSide:
             self._handle = ProcessHandle(process.pid)
             children.side_processes.add(self._handle)
             if self._port:
-                self._send("serve", (self._port,), self._hear_of_loading)
+                self._send("listen", (self._port,), self._hear_of_loading)
+                self._send("serve", (), self._hear_of_loading)
         self._started.set()
         return process
 

@@ -18,13 +18,15 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 import types
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
-_HEAD_START = 0.25  # seconds for which the workers have the CPU, unless one connects: they need torch for longer
+_WATCHING = 10.0  # seconds
 _DOOR = "firstfault/door"
 
 
@@ -56,24 +58,50 @@ def _listen(port: int) -> socket.socket:
     return listener
 
 
+def _await_demand(listener: socket.socket) -> None:
+    """Until a worker begins to load torch, or else connects. A job that never does is spared our time and memory."""
+    parent, deadline = os.getppid(), time.monotonic() + _WATCHING
+    while not select.select([listener], [], [], 0.1 if time.monotonic() < deadline else None)[0]:
+        with contextlib.suppress(OSError):
+            for pid in Path(f"/proc/{parent}/task/{parent}/children").read_text().split()[:2]:
+                if b"/libtorch" in Path(f"/proc/{pid}/maps").read_bytes():
+                    return
+
+
 class Side:
     def __init__(self, light: bool) -> None:
         self._light = light
         self._loading, self._serving = threading.Lock(), threading.Lock()
         self._class: Any = None
+        self._listener: socket.socket | None = None  # until a store has taken it over
         self._server: Any = None
         self._clients: dict[str, Any] = {}
         self._handler: Any = None
 
-    def serve(self, port: int) -> None:
-        """A new, empty store takes the place of the last. Those who connect while torch loads wait in the backlog."""
+    def listen(self, port: int) -> None:
+        """The last store is closed. Those who connect from now on wait in the backlog for the next."""
         with self._serving:
             self._clients.clear()
             self._server = None
-            listener = _listen(port)
-            if not self._class:
-                select.select([listener], [], [], _HEAD_START)
-            store, place = self._loaded(), ("127.0.0.1", port, 1, True, timedelta(seconds=300), False)
+            if self._listener:
+                with contextlib.suppress(OSError):
+                    self._listener.shutdown(socket.SHUT_RDWR)  # which frees the port, and wakes whoever waits at it
+            self._listener = _listen(port)
+
+    def serve(self) -> None:
+        """A new, empty store, once it is wanted."""
+        listener = self._listener
+        if listener and not self._class:
+            _await_demand(listener)
+        if listener and listener is self._listener:
+            self._open(self._loaded(), listener)
+
+    def _open(self, store: Any, listener: socket.socket) -> None:
+        with self._serving:
+            if listener is not self._listener:
+                return
+            self._listener = None
+            place = ("127.0.0.1", listener.getsockname()[1], 1, True, timedelta(seconds=300), False)
             try:
                 self._server = store(*place, master_listen_fd=listener.fileno())
                 listener.detach()
@@ -166,7 +194,11 @@ def main() -> None:
             print("\n" + json.dumps(reply), file=out, flush=True)
 
     for line in sys.stdin:
-        threading.Thread(target=answer, args=json.loads(line), daemon=True).start()
+        number, method, arguments = json.loads(line)
+        if method == "listen":  # before the calls that follow it
+            answer(number, method, arguments)
+        else:
+            threading.Thread(target=answer, args=(number, method, arguments), daemon=True).start()
     os._exit(0)
 
 

@@ -71,8 +71,9 @@ class RollCall:
         """Returns a call whose roster has this node. Raises RendezvousError or NotNeeded."""
         self._limit = self._parameters.timeout or (_REJOIN_TIMEOUT if me.attempt else math.inf)
         self._deadline = time.monotonic() + self._limit
+        insists = may_chair and me.hosts_store  # whoever wrote to its store first, which may be a stray
         while True:
-            if call := self._attend(me, tell, may_chair) or self._chair(me, tell):
+            if call := (None if insists else self._attend(me, tell, may_chair)) or self._chair(me, tell):
                 self._call, self._guests, self._slots = call, {}, 0
                 return call
 
@@ -181,7 +182,7 @@ class RollCall:
         for _ in self._pauses():
             overdue = time.monotonic() > self._deadline
             try:
-                if opened and (found := self._own_call()) and found.round != call.round:
+                if opened and not me.hosts_store and (found := self._own_call()) and found.round != call.round:
                     return None
                 seated, refusals = self._seat(me, self._read_cards(call))
                 for part, refusal in refusals.items():

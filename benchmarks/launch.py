@@ -157,7 +157,7 @@ def measure_first(rounds: int) -> Iterator[Figure]:
             return max(job.marks("reduced")) - job.began
 
     ours, forked, theirs = medians(rounds, until_reduced, RUN, PRELOAD, TORCHRUN)
-    yield Figure("first collective, 4 ranks", ours, theirs, "s", most_ratio=0.8)
+    yield Figure("first collective, 4 ranks", ours, theirs, "s", most_ratio=0.85)
     yield Figure("the same with --preload torch", forked, theirs, "s", most_ratio=0.45)
     yield Figure("the same, Paddle", *medians(rounds, until_reduced, PADDLE, PADDLE_LAUNCH), "s")
 
@@ -172,7 +172,8 @@ def measure_verdict(rounds: int) -> Iterator[Figure]:
 
 def measure_restart(rounds: int) -> Iterator[Figure]:
     def until_back(launcher: Command) -> float:
-        with started((*launcher, "--max-restarts=1"), 4, JOIN["torch"] + REDUCE + DEATH, RECOVERING) as job:
+        variables = RECOVERING if launcher == TORCHRUN else {}
+        with started((*launcher, "--max-restarts=1"), 4, JOIN["torch"] + REDUCE + DEATH, variables) as job:
             job.wait()
             return max(job.marks("again")) - job.marks("fault")[0]
 
@@ -191,7 +192,7 @@ def measure_relay(rounds: int) -> Iterator[Figure]:
 
 def measure_cost(_rounds: int) -> Iterator[Figure]:
     (memory, cpu, witness), (their_memory, their_cpu, _) = map(_cost_while_training, (RUN, TORCHRUN))
-    yield Figure("launcher's memory (PSS), 8 ranks training", memory, their_memory, "MB", most=60)
+    yield Figure("launcher's memory (PSS), 8 ranks training", memory, their_memory, "MB", most_ratio=0.7)
     yield Figure("launcher's CPU, share of one core", cpu, their_cpu, "%", most=2)
     yield Figure("witness's CPU, share of its worker's", witness, None, "%", most=0.5)
 

@@ -76,6 +76,7 @@ class Agent:
             State.DIAGNOSING: self._diagnose,
             State.RESTART: self._restart,
         }
+        self._restarts.prepare(self._context)
         state = State.RENDEZVOUS
         while state is not State.DONE:
             log.debug("state %s, attempt %d", state.name, self._attempt)

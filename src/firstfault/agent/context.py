@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import threading
 import time
 from collections.abc import Callable, Collection
 from functools import partial
@@ -62,6 +63,15 @@ class Context:
     def wake(self) -> None:
         """From any thread: have the main thread look again at what it waits for."""
         self.loop.post(lambda: None)
+
+    def in_background(self, work: Callable[[], None], name: str) -> None:
+        """On a thread, once the job is under way."""
+
+        def start() -> None:
+            with log.suppress(RuntimeError):  # the job has used up the limit on processes
+                threading.Thread(target=work, name=name, daemon=True).start()
+
+        self.loop.later(0.5, start)
 
     @property
     def told_to_stop(self) -> bool:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 
-from firstfault import log
 from firstfault.agent.agent import Agent
 from firstfault.agent.context import Context
 from firstfault.agent.options import Options
@@ -64,7 +62,7 @@ def _supervised(agent: Callable[[Context], Agent], options: Options, policy: Pol
         context.listen_for_signals(lifeline, handled)
         for warning in warnings:
             context.notices.warn(warning)
-        _prune_later(context)
+        context.in_background(lambda: _prune(context), "pruning")  # the folder may be on a slow file system
         try:
             code = agent(context).run()
         except FirstfaultError as error:
@@ -79,18 +77,9 @@ def _supervised(agent: Callable[[Context], Agent], options: Options, policy: Pol
     return guard.guarded(supervise, handled, patience, options.lang)
 
 
-def _prune_later(context: Context) -> None:
-    """Once the job is under way, and on a thread, since the folder may be on a slow file system."""
+def _prune(context: Context) -> None:
+    with context.notices.harmless("pruning"):
+        from firstfault.record.pruning import prune
 
-    def prune() -> None:
-        with context.notices.harmless("pruning"):
-            from firstfault.record.pruning import prune
-
-            if (part := context.recorder.part) and not context.options.run_dir:
-                prune(part.parent.parent)
-
-    def start() -> None:
-        with log.suppress(RuntimeError):  # the job has used up the limit on processes
-            threading.Thread(target=prune, name="pruning", daemon=True).start()
-
-    context.loop.later(0.5, start)
+        if (part := context.recorder.part) and not context.options.run_dir:
+            prune(part.parent.parent)

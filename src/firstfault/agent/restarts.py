@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from firstfault.agent.context import Context
 from firstfault.agent.diagnosis import Diagnosis, judging
 from firstfault.agent.worker_group import WorkerGroup
 from firstfault.cluster.messages import Decision, Report
@@ -28,6 +29,18 @@ class RestartPolicy:
     @property
     def may_start_again(self) -> bool:
         return self.spent < self.budget or self._parameters.elastic
+
+    def prepare(self, context: Context) -> None:
+        """Load the judge while the job runs, or a restart would wait for that."""
+
+        def load() -> None:
+            with context.notices.harmless("diagnosis"):
+                from firstfault.api import failure_of
+
+                failure_of([], context.options.lang, context.options.causes)
+
+        if self.budget:
+            context.in_background(load, "judge")
 
     def decide(
         self, group: WorkerGroup, reports: Sequence[Report], leaving: Collection[int], lost: Collection[int]

@@ -128,9 +128,9 @@ class WorkerGroup:
 
         return Prober(self)
 
-    def ranks(self) -> Sequence[Rank]:
+    def ranks(self, *, with_output: bool = False) -> Sequence[Rank]:
         members = list(self.members.values()) or ([self.stand_in] if self.stand_in else [])
-        return [self._view(worker) for worker in sorted(members, key=lambda worker: worker.rank)]
+        return [self._view(worker, with_output) for worker in sorted(members, key=lambda worker: worker.rank)]
 
     def samples(self) -> Sequence[Sample]:
         return self.context.recorder.samples(self.attempt)
@@ -274,7 +274,7 @@ class WorkerGroup:
             self.notify(tr(lang, en, zh))
             self.report_early()
 
-    def _view(self, worker: Worker) -> Rank:
+    def _view(self, worker: Worker, with_output: bool) -> Rank:
         streams = (self._streams.get(worker.rank), self._streams.get(None))
         stream = next((stream for stream in streams if stream and stream.heard_at), None)
         return Rank(
@@ -287,7 +287,7 @@ class WorkerGroup:
             leaving=worker.leaving,
             raised=worker.raised and is_alive(worker.main),
             output_at=stream.heard_at if stream else None,
-            last_output=stream.last_line() if stream else "",
+            last_output=stream.last_line() if stream and with_output else "",
         )
 
 

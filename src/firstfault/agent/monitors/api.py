@@ -27,7 +27,7 @@ class Rank(Struct, frozen=True, kw_only=True):
     leaving: bool = False  # its main thread has ended
     raised: bool = False  # to the top, and the process lives on
     output_at: float | None = None  # time.monotonic() of its last output; under `watch`, of the command's
-    last_output: str = ""  # its last line; untrusted
+    last_output: str = ""  # its last line, if that was asked for, since masking it takes time; untrusted
 
 
 class Live(Protocol):
@@ -54,7 +54,7 @@ class Live(Protocol):
     def stranded(self) -> bool:
         """Whether the ranks here go on although another node has failed for good."""
 
-    def ranks(self) -> Sequence[Rank]:
+    def ranks(self, *, with_output: bool = False) -> Sequence[Rank]:
         """Under `watch` this grows as ranks are found; a command with none stands as rank 0."""
 
     def samples(self) -> Sequence[Sample]:

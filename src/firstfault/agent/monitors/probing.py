@@ -53,7 +53,7 @@ class Prober:
         answers = self._live.probe(pids, timeout, entries=entries) if pids else {}
         self._witnessed.update(answers)
         # Output is read last, so that it includes whatever the kernel's counters have counted.
-        now = {rank.pid: rank for rank in self._live.ranks()}
+        now = {rank.pid: rank for rank in self._live.ranks(with_output=True)}
         return [
             _with_output(self._with_answer(state, answers), now.get(rank.pid, rank))
             for state, rank in zip(states, before, strict=True)

@@ -55,7 +55,7 @@ class Status(Monitor):
             self._live.notify(line)
 
     def _publish(self, *, probe: bool) -> NodeStatus:
-        ranks, samples = self._live.ranks(), self._live.samples()
+        ranks, samples = self._live.ranks(with_output=True), self._live.samples()
         pids = [rank.pid for rank in ranks if rank.alive and probe]
         answers = self._live.probe(pids, _PROBE_TIMEOUT) if pids else {}
         now = time.time()

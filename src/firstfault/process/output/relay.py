@@ -39,6 +39,7 @@ PATIENCE = 2.0  # seconds for which a reader that takes nothing may delay a verd
 _LONGEST_DELAY = 10.0  # and one that is merely slow
 _GATHER = 0.002  # unbuffered workers write a few bytes at a time; a short pause turns those into one read
 _IDLE_POLL = 0.05  # files are polled: inotify sees neither a spool nor a write from another NFS client
+_QUICK_POLLS, _QUICK_POLLS_A_SECOND = 400, 2  # they keep a burst of lines in order, but cost too much to go on for ever
 _TICK = 0.1
 _NEARLY_FULL = 1 << 30  # bytes free; there a worker gets a spool, since a write to the log file itself might fail
 
@@ -166,6 +167,7 @@ class Relay:
 
     def _carry_forever(self) -> None:
         heard_at, timeout = time.monotonic(), None
+        quick_polls, polled_at = float(_QUICK_POLLS), heard_at
         while True:
             try:
                 ready = self._wait_for_pipes(timeout)
@@ -184,6 +186,10 @@ class Relay:
             timeout = None
             if held or polled:  # soon after a write, seldom after a silence
                 timeout = min((time.monotonic() - heard_at) / 2, SETTLE / 2 if held else _IDLE_POLL)
+            if polled and not held and timeout is not None and timeout < _IDLE_POLL and most < 4096:
+                earned, polled_at = (time.monotonic() - polled_at) * _QUICK_POLLS_A_SECOND, time.monotonic()
+                quick_polls = min(quick_polls + earned, _QUICK_POLLS)
+                quick_polls, timeout = (quick_polls - 1, timeout) if quick_polls >= 1 else (quick_polls, _IDLE_POLL)
 
     def _wait_for_pipes(self, timeout: float | None) -> set[int]:
         waiter = select.poll()

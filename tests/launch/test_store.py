@@ -43,6 +43,15 @@ def test_each_attempt_finds_it_empty(jobs, flags):
     assert (job.code, job.out) == (0, "1\n1\n1\n")
 
 
+def test_it_answers_a_rank_that_a_shell_has_started(jobs):
+    """No worker of ours loads torch, so the first sign that the store is wanted is the connection."""
+    (jobs.folder / "rank.py").write_text(f"import os{CLIENT}print(connect().add('n', 1))")
+
+    job = jobs.launch("sys.exit(subprocess.call([sys.executable, 'rank.py']))", ranks=1).wait()
+
+    assert (job.code, job.out) == (0, "1\n"), job.err
+
+
 def test_one_that_is_killed_is_served_again(jobs):
     job = jobs.launch(f"{CLIENT}connect()\nready()\nwait_for('go')\nprint(connect().add('n', 1))", ranks=1)
     job.ready(0)
@@ -59,7 +68,10 @@ def test_it_can_be_left_to_rank_0(jobs, why):
     body = """
     import socket
     time.sleep(0.5)
-    socket.create_server(("", int(os.environ["MASTER_PORT"])))
+    listener = socket.socket()
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.bind(("", int(os.environ["MASTER_PORT"])))
+    listener.listen()
     print(os.environ["TORCHELASTIC_USE_AGENT_STORE"])
     """
     flags = ("--python", find_python("3.13")) if why == "no torch" else (why,) if why[0] == "-" else ()

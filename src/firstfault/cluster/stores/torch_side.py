@@ -13,6 +13,7 @@ import ctypes
 import importlib.util
 import json
 import os
+import re
 import select
 import signal
 import socket
@@ -46,7 +47,16 @@ def _store_class(light: bool) -> Any:
     return compiled._distributed_c10d.TCPStore
 
 
-def _listen(port: int) -> socket.socket:
+def _store_adopts_socket() -> bool:
+    """An older store opens its own socket. Whoever waited at ours would be cut off, and would not try again."""
+    spec: Any = importlib.util.find_spec("torch")
+    with contextlib.suppress(OSError, TypeError, AttributeError):  # what is wrong shows when torch is loaded
+        found: Any = re.search(r"__version__ = .(\d+)\.(\d+)", Path(spec.origin).with_name("version.py").read_text())
+        return (int(found[1]), int(found[2])) >= (2, 2)  # some builds that call themselves 2.1 cannot
+    return False
+
+
+def _bind(port: int) -> socket.socket:
     try:
         listener = socket.socket(socket.AF_INET6)
         listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
@@ -54,7 +64,6 @@ def _listen(port: int) -> socket.socket:
         listener = socket.socket()
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.bind(("", port))
-    listener.listen(65535)
     return listener
 
 
@@ -70,7 +79,7 @@ def _await_demand(listener: socket.socket) -> None:
 
 class Side:
     def __init__(self, light: bool) -> None:
-        self._light = light
+        self._light, self._adopts = light, _store_adopts_socket()
         self._loading, self._serving = threading.Lock(), threading.Lock()
         self._class: Any = None
         self._listener: socket.socket | None = None  # until a store has taken it over
@@ -79,19 +88,21 @@ class Side:
         self._handler: Any = None
 
     def listen(self, port: int) -> None:
-        """The last store is closed. Those who connect from now on wait in the backlog for the next."""
+        """The last store is closed. Those who connect from now on wait for the next, or are refused and try again."""
         with self._serving:
             self._clients.clear()
             self._server = None
             if self._listener:
                 with contextlib.suppress(OSError):
                     self._listener.shutdown(socket.SHUT_RDWR)  # which frees the port, and wakes whoever waits at it
-            self._listener = _listen(port)
+            self._listener = _bind(port)
+            if self._adopts:
+                self._listener.listen(65535)
 
     def serve(self) -> None:
         """A new, empty store, once it is wanted."""
         listener = self._listener
-        if listener and not self._class:
+        if listener and self._adopts and not self._class:
             _await_demand(listener)
         if listener and listener is self._listener:
             self._open(self._loaded(), listener)
@@ -102,10 +113,10 @@ class Side:
                 return
             self._listener = None
             place = ("127.0.0.1", listener.getsockname()[1], 1, True, timedelta(seconds=300), False)
-            try:
+            if self._adopts:
                 self._server = store(*place, master_listen_fd=listener.fileno())
                 listener.detach()
-            except TypeError:  # before torch 2.1
+            else:
                 listener.close()
                 self._server = store(*place)
 

@@ -45,9 +45,9 @@ def be_rank(control, fate):
         for count in batches:
             os.write(1, b"".join(line(pid, printed + more) for more in range(count)))
             printed += count
-            LEDGER.pack_into(ledger, 0, rank, printed, False)
+            ledger[:] = LEDGER.pack(rank, printed, False)  # `pack_into` clears it first, and a kill may come then
         time.sleep(0.02)
-    LEDGER.pack_into(ledger, 0, rank, printed, True)
+    ledger[:] = LEDGER.pack(rank, printed, True)
     if fate in ("exit", "raise") and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
         if rank != CULPRIT:
             time.sleep(600)

@@ -301,7 +301,8 @@ class Agent:
             context.flush_output(last=False)
             self._announce(failure)
         context.flush_output(last=True)
-        self._coordinator.leave(after_leader=bool(failure) and context.shares_console)
-        self._rendezvous.shutdown(for_all=self._job_is_over)
+        with context.notices.harmless("shutdown"):  # the job's result stands, whatever happens here
+            self._coordinator.leave(after_leader=bool(failure) and context.shares_console)
+            self._rendezvous.shutdown(for_all=self._job_is_over)
         self._workers.part(failure)
         return code

@@ -105,9 +105,9 @@ class TorchSide:
     def close(self) -> None:
         self.broken = True
         self._kill("the job no longer needs torch's store")
-        if self._process:
+        if process := self._process:  # `_supervise` lets go of it as soon as it has died
             with log.suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)  # so that its port is free when we exit
+                process.wait(1)  # so that its port is free when we exit
 
     def _send(self, method: str, arguments: Sequence[object], hear: Callable[[_Reply], None]) -> None:
         with self._lock:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 import re
 import signal
 from pathlib import Path
@@ -105,17 +106,24 @@ def output_is_whole(played, node):
         streams = [(node.stdout(), ledgers)]
     missing = torn = 0
     for data, writers in streams:
-        seen = {pid: [] for pid in writers}
+        seen, pieces = {pid: [] for pid in writers}, []
         for line in data.splitlines(keepends=True):
             if (found := re.fullmatch(rb"(\d+) (\d+) x+\n", line)) and len(line) == worker.WIDTH:
                 seen[int(found[1])].append(int(found[2]))
             elif re.match(rb"\d|x", line):  # Paddle's logs hold stderr too
-                torn += 1
+                pieces.append(line.rstrip(b"\n"))
+        cut_by_kernel = {_cut_by_kernel(pid, len(seen[pid])) for pid, (_, _, ended) in writers.items() if not ended}
+        torn += sum(piece not in cut_by_kernel for piece in pieces)
         for pid, numbers in seen.items():
             if numbers != sorted(set(numbers)):
                 yield f"the lines of {pid} are repeated or out of order"
             missing += max(writers[pid][1], numbers[-1] + 1 if numbers else 0) - len(numbers)
     yield from _losses_are_owned(played, node, missing * worker.WIDTH, torn, len(streams))
+
+
+def _cut_by_kernel(pid, whole_lines):
+    """A fatal signal ends a write to a regular file at the end of a page, under any launcher."""
+    return worker.line(pid, whole_lines)[: -whole_lines * worker.WIDTH % mmap.PAGESIZE]
 
 
 def _losses_are_owned(played, node, missing, torn, streams):

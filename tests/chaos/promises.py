@@ -51,7 +51,8 @@ def nothing_is_left(played, node):
     for pid in survivors:
         with contextlib.suppress(OSError):
             if not _beyond_reach(played, node, pid):
-                yield f"{pid} {Path(f'/proc/{pid}/cmdline').read_bytes()[-120:]!r} is still running"
+                command = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0")
+                yield f"{pid} {command[-120:]!r} is still running"
 
 
 def _beyond_reach(played, node, pid):

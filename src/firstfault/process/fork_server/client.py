@@ -48,6 +48,10 @@ class ForkServer:
     def close(self) -> None:
         self._handle.send_to_group(signal.SIGKILL, "the fork server is no longer needed")
         children.side_processes.discard(self._handle)
+        # While it lives, its streams look like those of a process that the job has left running.
+        deadline = time.monotonic() + 1
+        while self._handle.alive and time.monotonic() < deadline:
+            time.sleep(0.002)
 
     def has_answered(self) -> bool:
         waiter = select.poll()

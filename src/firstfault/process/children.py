@@ -39,15 +39,19 @@ def raise_open_files() -> None:
 
 def start(worker: WorkerSpec, stdout: int, stderr: int, keep: int | None = None) -> ProcessHandle:
     """Call it on the main thread, which the worker dies with and is reaped by."""
+    pipe = _open_tie()
 
     def prepare() -> None:
         kernel.signal_at_parents_death(signal.SIGKILL)
+        if pipe:  # here, since we may be killed at any moment after the fork
+            ProcessHandle.kill_group_when_closed(os.getpid(), pipe)
         resource.setrlimit(resource.RLIMIT_NOFILE, _open_files_given)
         for number in _ignored_signals:  # as they would inherit it, if we did not catch these to pass them on
             signal.signal(number, signal.SIG_IGN)
         if worker.cpus:
             os.sched_setaffinity(0, worker.cpus)
 
+    process = None
     try:
         process = subprocess.Popen(
             worker.command,
@@ -68,22 +72,32 @@ def start(worker: WorkerSpec, stdout: int, stderr: int, keep: int | None = None)
     finally:
         os.close(stdout)
         os.close(stderr)
+        if pipe and not process:
+            _close_quietly(pipe)
     process.returncode = 0  # or Popen would reap it behind our back
-    return tie(ProcessHandle(process.pid))
+    leader = ProcessHandle(process.pid)
+    if pipe:
+        _ties[leader] = pipe
+    return leader
 
 
 def tie(leader: ProcessHandle) -> ProcessHandle:
     """Its process group dies with us, even if the launcher is killed at the same moment."""
+    if pipe := _open_tie():
+        _ties[leader] = pipe
+        ProcessHandle.kill_group_when_closed(leader.pid, pipe)
+    return leader
+
+
+def _open_tie() -> tuple[int, int] | None:
     for gone in [known for known in _ties if not known.group_has_members()]:
         _close_quietly(_ties.pop(gone))
     with log.suppress(OSError):
         pipe = os.pipe()
-        if pipe[1] > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:  # the job's output needs them more
-            _close_quietly(pipe)
-        else:
-            _ties[leader] = pipe
-            leader.kill_group_when_closed(pipe)
-    return leader
+        if pipe[1] <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:  # or the job's output needs them more
+            return pipe
+        _close_quietly(pipe)
+    return None
 
 
 def untie_all() -> None:

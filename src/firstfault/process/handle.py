@@ -61,14 +61,15 @@ class ProcessHandle:
         for one in (number, signal.SIGCONT):
             (self.send_to_group if group else self.send)(one, why)
 
-    def kill_group_when_closed(self, pipe: tuple[int, int]) -> None:
-        """Have the kernel kill its process group when either end closes, as both do at our death.
+    @staticmethod
+    def kill_group_when_closed(leader: int, pipe: tuple[int, int]) -> None:
+        """Have the kernel kill that process group when either end closes, as both do at our death.
 
         The kernel holds the group itself and not its number, so a pid that is used again is safe.
         """
         for end in pipe:
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(end, fcntl.F_SETOWN, -self.pid)
+            fcntl.fcntl(end, fcntl.F_SETOWN, -leader)
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
     def group_has_members(self) -> bool:

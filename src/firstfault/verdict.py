@@ -48,6 +48,7 @@ class Cause(Struct, frozen=True, kw_only=True):
     ranks: tuple[int, ...] = ()  # every rank that had this same fault
     time: float | None = None  # seconds since the epoch
     exit_code: int | None = None  # the culprit's own, 128 + N for signal N
+    step: int | None = None  # the optimizer step that was under way, counted from 1 in this attempt
 
 
 class Consequence(Struct, frozen=True, kw_only=True):

@@ -34,7 +34,13 @@ def samples():
 
 
 def all_words(entry):
-    return [entry.title, entry.summary, *([entry.explanation] if entry.explanation else []), *entry.fixes]
+    return [
+        entry.title,
+        entry.summary,
+        *([entry.explanation] if entry.explanation else []),
+        *entry.readings,
+        *entry.fixes,
+    ]
 
 
 def verdict_ids(events):

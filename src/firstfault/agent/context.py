@@ -48,7 +48,9 @@ class Context:
         self.recorder = Recorder(options.run_dir, self.notices.cannot_write)
         self.run_folder = self.recorder.part.parent if self.recorder.part else None
         self.relay = Relay(self.notices.console, self.notices.cannot_write)
-        self.witnesses = WitnessServer(self._hear_witness, debug=options.debug, warn=self.notices.warn)
+        self.witnesses = WitnessServer(
+            self._hear_witness, debug=options.debug, warn=self.notices.warn, checks=options.training_checks
+        )
         self.listener = Listener()
         self._waking: set[ProcessHandle] = set()
         self.signalled: Signalled | None = None  # the first signal that ends the job

@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from firstfault.events.training import FINDING_FAMILIES
 from firstfault.language import Lang
 
 
@@ -25,3 +26,6 @@ class Options(Struct, frozen=True, kw_only=True):
     keep_children: bool = False
     restart: Literal["by-cause", "always"] = "by-cause"
     causes: tuple[str, ...] = ()
+    training_checks: tuple[str, ...] = FINDING_FAMILIES
+    stop_on: tuple[str, ...] = ()
+    metrics_file: str | None = None

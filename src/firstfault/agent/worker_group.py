@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -25,6 +26,7 @@ from firstfault.events.logged import Setting
 from firstfault.events.machine import Sample
 from firstfault.events.roles import Connecting, Dismissed, TrainingThread
 from firstfault.events.stall import DEFAULT_GROUP
+from firstfault.events.training import Reading, Steps
 from firstfault.events.witnessed import Answer, Group, Joined, Leaving, ProcessGroupDestroyed
 from firstfault.host.activity import total_cpu
 from firstfault.host.processes import is_alive, state, working_directory
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from firstfault.agent.monitors.probing import Prober
 
 _EXITING, _SLOWEST_EXIT = 2.0, 10.0  # seconds
+_UNREAD = 4096  # readings, should the training monitor have broken
 RANK_OUTPUT = 256 << 10
 COMMAND_OUTPUT = 4 << 20  # under `watch`, all ranks share one stream
 
@@ -112,6 +115,7 @@ class WorkerGroup:
         self.end_lingering: Callable[[Worker], None] = lambda _: None
         self._stop_is_recorded = self._lingering_is_reported = False
         self._streams: dict[int | None, Stream] = {}
+        self._readings: deque[Reading] = deque(maxlen=_UNREAD)
 
     @property
     def options(self) -> Options:
@@ -137,6 +141,14 @@ class WorkerGroup:
 
     def samples(self) -> Sequence[Sample]:
         return self.context.recorder.samples(self.attempt)
+
+    def take_readings(self) -> Sequence[Reading]:
+        return [self._readings.popleft() for _ in range(len(self._readings))]
+
+    def earlier_events(self) -> Sequence[Event]:
+        return (
+            [event for event in self.context.recorder.events() if event.attempt < self.attempt] if self.attempt else ()
+        )
 
     def probe(self, pids: Collection[int], timeout: float, *, entries: bool = False) -> dict[int, Answer]:
         return self.context.witnesses.probe(pids, timeout, entries)
@@ -199,6 +211,10 @@ class WorkerGroup:
 
     def witnessed(self, event: Event, worker: Worker, *, helper: bool) -> None:
         """Record a witness's report as that rank's."""
+        if isinstance(event, Reading):
+            if not helper:
+                self._read(replace(event, rank=worker.rank))
+            return
         if isinstance(event, TrainingThread) and not helper:
             worker.thread = event.thread
         if isinstance(event, TrainingThread | Dismissed | Connecting) or (
@@ -266,6 +282,11 @@ class WorkerGroup:
         self.record(Terminated(signal=number))
         for worker in self.alive():
             worker.stopped = True
+
+    def _read(self, reading: Reading) -> None:
+        self._readings.append(reading)
+        if isinstance(reading, Steps):
+            self.record(reading)
 
     def _report_lingering(self, worker: Worker) -> None:
         lingers = worker.raised and worker.alive and is_alive(worker.main)

@@ -37,6 +37,11 @@ FAMILIES = (
     "compile",
     "exception",
     "unknown",
+    "replicas",
+    "optimizer",
+    "sampling",
+    "resume",
+    "slow",
 )
 USUAL_PRIORITY = 50
 
@@ -92,6 +97,7 @@ class Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=
     title: Words  # a few words, for lists
     summary: Words  # one sentence that begins with {who}; for a consequence, why it is not the cause
     explanation: Words | None = None
+    readings: tuple[Words, ...] = ()  # a finding's evidence; one that lacks a value is left out
     fixes: tuple[Fix, ...] = ()  # likeliest first
     role: Role = "cause"
     confidence: Confidence = "confirmed"  # only if the matched line itself states the cause

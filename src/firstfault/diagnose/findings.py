@@ -7,16 +7,46 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from firstfault.catalogue import Catalogue
+from firstfault.catalogue.frames import user_location
 from firstfault.diagnose import thresholds, wording
 from firstfault.diagnose.identify import Attempt
-from firstfault.diagnose.quotes import quote
+from firstfault.diagnose.quotes import WITNESS, quote
 from firstfault.diagnose.symptom import Symptom
 from firstfault.events.logged import NonFiniteLoss
+from firstfault.events.training import FINDING_FAMILIES, Finding
 from firstfault.language import Lang, tr
-from firstfault.verdict import Cause, Confidence
+from firstfault.verdict import Cause, Confidence, Evidence
 
 
 def of(attempt: Attempt, catalogue: Catalogue, lang: Lang) -> tuple[Cause, ...]:
+    latest = {finding.id: finding for finding in attempt.scene.of(Finding) if finding.id in catalogue}
+    found = [worded(finding, attempt.scene.tags, catalogue, lang) for finding in latest.values()]
+    if not any(cause.family == "numerics" for cause in found):
+        found += _in_the_log(attempt, catalogue, lang)
+    return tuple(sorted(found, key=lambda cause: FINDING_FAMILIES.index(cause.family)))
+
+
+def worded(finding: Finding, tags: frozenset[str], catalogue: Catalogue, lang: Lang) -> Cause:
+    entry = catalogue[finding.id]
+    values = {**finding.values, **({} if finding.step is None else {"step": str(finding.step)})}
+    readings = (words for words in entry.readings if all(map(values.get, words.names(optional=False))))
+    symptom = Symptom(
+        entry=entry,
+        event=finding,
+        scope="local",
+        form="reading",
+        match=finding.confidence,
+        rank=finding.rank,
+        ranks=finding.ranks,
+        time=finding.time,
+        values=values,
+        location=user_location(finding.frames),
+        evidence=tuple(Evidence(WITNESS, None, words.fill(lang, values)) for words in readings),
+    )
+    return structs.replace(wording.cause(symptom, finding.confidence, finding.ranks, tags, lang), step=finding.step)
+
+
+def _in_the_log(attempt: Attempt, catalogue: Catalogue, lang: Lang) -> tuple[Cause, ...]:
     losses = [loss for loss in attempt.scene.of(NonFiniteLoss) if loss.count >= thresholds.BAD_LOSSES_THAT_TELL]
     if not losses:
         return ()

@@ -17,7 +17,9 @@ from firstfault import log
 from firstfault.events.base import Event
 from firstfault.events.failure import Raised
 from firstfault.events.logged import Setting
+from firstfault.events.readings import ANY_READING
 from firstfault.events.roles import Connecting, Dismissed, TrainingThread
+from firstfault.events.training import Steps
 from firstfault.events.witnessed import Answer, BadIndex, Hello, Joined, Leaving, NonFinite, ProcessGroupDestroyed
 from firstfault.host import processes
 from firstfault.process.handle import ProcessHandle
@@ -54,6 +56,11 @@ class _Reply(_Control, tag="reply"):
 
 class _Trouble(_Control, tag="trouble"):
     text: str
+    quiet: bool = False  # for our own log alone
+
+
+class _Counter(_Control, tag="counter"):
+    """Comes with a file whose offset is the count of steps, which can still be read once the process is dead."""
 
 
 _Message = (
@@ -72,7 +79,9 @@ _Message = (
     | _Listening
     | _Reply
     | _Trouble
+    | _Counter
 )
+_DECODER: msgspec.json.Decoder[_Message] = msgspec.json.Decoder(_Message | ANY_READING)
 
 
 def admitted_pid(connection: socket.socket) -> int | None:
@@ -94,6 +103,14 @@ def _waiting_witness(pid: int, number: int) -> int | None:
                 return thread
             time.sleep(0.005)
     return None
+
+
+def _decoded(data: bytes) -> _Message | None:
+    try:
+        return _DECODER.decode(data)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        log.swallowed(error)
+        return None
 
 
 class WitnessConnection:
@@ -118,6 +135,8 @@ class WitnessConnection:
         self.listening = False
         self._closed = False
         self._pipe: int | None = None
+        self._counter: int | None = None
+        self._steps: Steps | None = None
         self._asked: float | None = None  # the first time since its last reply
         self._dumps = _Dumps()
         self._dump = bytearray()
@@ -141,6 +160,7 @@ class WitnessConnection:
         self._read_dump()
         if not connected:
             self.finish_dump()
+            self.read_counter()
             self._gone()
             self.close()
 
@@ -172,10 +192,21 @@ class WitnessConnection:
             if threads := read_threads(text, self._dumps.main, running):
                 self._answered(None, Answer(threads=threads, starved=True))
 
+    def read_counter(self) -> None:
+        """Deliver the steps that have ended since the witness last said."""
+        if self._counter is not None:
+            with log.suppress(OSError):
+                count, known = os.lseek(self._counter, 0, os.SEEK_CUR), self._steps
+                if known is None:
+                    self._report(Steps(count=count), time.time())
+                elif count > known.count:
+                    self._report(known.advanced_to(count), time.time())
+
     def close(self) -> None:
         if not self._closed:
             self._closed = True
             self._close_pipe()
+            self._take_counter(None)
             self._selector.unregister(self._connection)
             self._connection.close()
 
@@ -187,19 +218,16 @@ class WitnessConnection:
                 break
             except ConnectionResetError:  # it died with a question unread; what it wrote before is still queued
                 continue
+            message = _decoded(data) if data else None
             for descriptor in descriptors:
-                self._take_pipe(descriptor)
+                (self._take_counter if isinstance(message, _Counter) else self._take_pipe)(descriptor)
             if not data:
                 return False
-            self._handle(data)
+            if message is not None:
+                self._handle(message)
         return True
 
-    def _handle(self, data: bytes) -> None:
-        try:
-            message: _Message = msgspec.json.decode(data, type=_Message)
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
-            log.swallowed(error)
-            return
+    def _handle(self, message: _Message) -> None:
         if isinstance(message, _Dumps):
             self._dumps = message
         elif isinstance(message, _Listening):
@@ -208,12 +236,24 @@ class WitnessConnection:
             self._asked = None
             self._answered(message.number, message.answer)
         elif isinstance(message, _Trouble):
-            self._complain(message.text)
-        else:
+            if message.quiet:
+                log.debug("witness %d: %s", self._pid, message.text)
+            else:
+                self._complain(message.text)
+        elif isinstance(message, Event):
             self._report(message, message.time or time.time())
 
     def _report(self, event: Event, when: float) -> None:
+        if isinstance(event, Steps):
+            self._steps = event
         self._deliver(msgspec.structs.replace(event, pid=self._pid, time=when, source="witness"))
+
+    def _take_counter(self, descriptor: int | None) -> None:
+        if self._counter is not None:
+            os.close(self._counter)
+        if descriptor is not None:
+            os.set_inheritable(descriptor, False)
+        self._counter = descriptor
 
     def _take_pipe(self, descriptor: int) -> None:
         self._close_pipe()

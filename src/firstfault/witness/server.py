@@ -23,6 +23,7 @@ from pathlib import Path
 
 from firstfault import log
 from firstfault.events.base import Event
+from firstfault.events.training import FINDING_FAMILIES
 from firstfault.events.witnessed import Answer
 from firstfault.witness.connection import WitnessConnection, admitted_pid
 
@@ -70,8 +71,16 @@ class _Probe:
 class WitnessServer:
     """Calls `deliver`, on its own thread, with what the witnesses report. If it cannot listen, it warns and idles."""
 
-    def __init__(self, deliver: Callable[[Event], None], *, debug: bool, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        deliver: Callable[[Event], None],
+        *,
+        debug: bool,
+        warn: Callable[[str], None],
+        checks: Collection[str] = FINDING_FAMILIES,
+    ) -> None:
         self._deliver = deliver
+        self._options = ["debug"] * debug + [f"no-{family}" for family in FINDING_FAMILIES if family not in checks]
         self._debug = debug
         self._warn = warn
         self._warned = False
@@ -98,7 +107,7 @@ class WitnessServer:
         added = {name: value for name, value in DEBUG_VARIABLES.items() if self._debug and name not in base}
         if self._open:
             added["PYTHONPATH"] = _with_our_folder(base.get("PYTHONPATH", ""))
-            added["FIRSTFAULT_WITNESS"] = self._address + (",debug" if self._debug else "")
+            added["FIRSTFAULT_WITNESS"] = ",".join([self._address, *self._options])
         return added
 
     def probe(self, pids: Collection[int], timeout: float, entries: bool = False) -> dict[int, Answer]:
@@ -228,6 +237,7 @@ class WitnessServer:
         for peer in list(self._peers.values()):
             peer.read()
             peer.finish_dump()
+            peer.read_counter()
 
     def _ask(self, probe: _Probe, entries: bool) -> None:
         self._accept()

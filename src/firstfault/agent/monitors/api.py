@@ -12,6 +12,7 @@ from firstfault.cluster.api import Coordinator
 from firstfault.events.base import Event
 from firstfault.events.job import StopReason
 from firstfault.events.machine import Sample
+from firstfault.events.training import Reading
 from firstfault.events.witnessed import Answer, Group
 
 
@@ -61,6 +62,12 @@ class Live(Protocol):
 
     def samples(self) -> Sequence[Sample]:
         """This attempt's samples on this node, oldest first: the recent ones all, the older ones thinned."""
+
+    def take_readings(self) -> Sequence[Reading]:
+        """Those that the witnesses here have sent since the last call. For the training monitor alone."""
+
+    def earlier_events(self) -> Sequence[Event]:
+        """Of the attempts before this one."""
 
     def probe(self, pids: Collection[int], timeout: float, *, entries: bool = False) -> dict[int, Answer]:
         """Ask the witnesses in these processes. One that cannot answer in time is left out."""

@@ -16,7 +16,13 @@ from firstfault.rendezvous.api import RendezvousParameters
 Stage = Literal["collect", "finish"]
 
 # Named, not imported: loading them then costs the job's start nothing, and cannot break it.
-_ALWAYS = {"sensors": "Sensors", "stall": "StallMonitor", "status": "Status", "linger": "LingerMonitor"}
+_ALWAYS = {
+    "sensors": "Sensors",
+    "stall": "StallMonitor",
+    "status": "Status",
+    "linger": "LingerMonitor",
+    "training": "TrainingMonitor",
+}
 
 
 class Monitors:

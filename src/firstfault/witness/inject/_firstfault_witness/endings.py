@@ -44,6 +44,8 @@ _BURST = 10  # reports of exceptions that the process outlives; after these, one
 _INTERVAL = 30.0
 _DESCRIBING = 0.5  # seconds for which we wait for another thread to finish its report
 
+last_words: list[Callable[[], None]] = []  # called once, when a rank's main thread has ended
+
 
 class _Exit:
     """Where the script asked to exit; no frames if that is not known."""
@@ -119,6 +121,12 @@ def finish() -> None:
         if vars(stream).get("write") is tap:
             del stream.write
     main_thread_ended()
+    _speak_last_words()  # of a rank that has raised
+
+
+def _speak_last_words() -> None:
+    while last_words and not role.is_helper():
+        last_words.pop()()
 
 
 def look() -> None:
@@ -350,5 +358,6 @@ def _leave(code: int, error: BaseException | None) -> None:
 def _say_goodbye(fields: dict[str, Any]) -> None:
     """A helper that succeeds has nothing to say, and so makes no system call that a sandbox could forbid."""
     if fields.get("code") or not role.is_helper():
+        _speak_last_words()
         groups.part()
         link.send("leaving", fields)

@@ -51,6 +51,10 @@ def _after(module: Any, name: str, notice: Callable[[], None]) -> None:
 def _torch_imported(torch: Any) -> None:
     rocm = getattr(getattr(torch, "version", None), "hip", None)
     link.send("setting", {"tags": ["torch", "rocm"] if rocm else ["torch"]})
+    if hasattr(torch, "optim"):
+        from _firstfault_witness import training
+
+        training.watch_torch(torch)
 
 
 def _paddle_imported(paddle: Any) -> None:
@@ -63,6 +67,10 @@ def _paddle_imported(paddle: Any) -> None:
         _after(core, "_set_process_signal_handler", _loader_worker_started)
         _after(core, "disable_signal_handler", crashes.reclaim)
     _after(sys.modules.get("paddle.distributed.parallel"), "_set_group_map_backend", _paddle_joined)
+    if paddle_groups.is_watching():  # so `to_static` has been told to skip our functions
+        from _firstfault_witness import training
+
+        training.watch_paddle(paddle)
 
 
 @quietly

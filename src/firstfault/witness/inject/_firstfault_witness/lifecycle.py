@@ -25,7 +25,7 @@ from _firstfault_witness.taps import quietly
 
 def begin() -> None:
     store.watch_torch()  # the job depends on this one, whether or not anything is reported
-    address, debug = role.read()
+    address = role.read()
     if role.is_sandboxed() or not link.connect(address, _greet):
         return
     role.publish()
@@ -35,7 +35,7 @@ def begin() -> None:
     endings.watch(ray_train.thread_starts)
     coexistence.watch()
     identity.watch(_confirmed_as_rank)
-    frameworks.watch(debug=debug)
+    frameworks.watch(debug=role.has_option("debug"))
     jax_processes.watch()
     if not role.is_helper():
         listener.start()

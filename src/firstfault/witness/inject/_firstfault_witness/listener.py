@@ -32,12 +32,14 @@ from _firstfault_witness.taps import quietly
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from _thread import LockType
-    from typing import Any
+    from typing import Any, Callable
 
 _TICK = 250  # milliseconds
 _PATIENCE = 1.0  # seconds for which the script waits for our thread to start or stop
 _THREAD_LIMIT = 48
 _SIGNALS = (*range(1, 32), *range(_signal.SIGRTMIN, _signal.SIGRTMAX + 1))
+
+glances: list[Callable[[], None]] = []  # called at each look around
 
 
 class _Thread:
@@ -190,6 +192,8 @@ def _turn(asked: bool) -> None:
 def _look() -> None:
     endings.look()
     crashes.look()
+    for glance in glances:
+        glance()
 
 
 @quietly

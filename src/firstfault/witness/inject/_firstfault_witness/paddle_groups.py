@@ -89,6 +89,10 @@ def watch(paddle: Any, core: Any) -> None:
             Before(core.ProcessGroupNCCL, name, notice)
 
 
+def is_watching() -> bool:
+    return bool(_State.paddle_folder)
+
+
 def read(entries: bool) -> list[dict[str, Any]]:
     """The fields of `Group` for each group that this rank is in. No call of Paddle's or of CUDA is made."""
     if not identity.has_joined("paddle"):

@@ -38,11 +38,12 @@ _LIGHTNING = ("LOCAL_RANK", "LOCAL_RANK", "WORLD_SIZE")  # it sets no RANK
 class _State:
     helper = False
     certain = False
+    options: tuple[str, ...] = ()
     filters = ""  # the seccomp filters that the job itself runs under, such as a container's
 
 
-def read() -> tuple[str, bool]:
-    """The hub's address, and whether --debug is on."""
+def read() -> str:
+    """The hub's address."""
     hub, *mark = environ[_VARIABLE].split(_SEPARATOR)
     _State.filters = procfs.seccomp_filters()
     if mark:
@@ -50,8 +51,13 @@ def read() -> tuple[str, bool]:
         _State.helper = pid != str(getpid()) and (claimed == _CERTAIN or _claimed() in ("", claimed))
         if _State.helper:
             _State.filters = filters
-    address, _, option = hub.partition(",")
-    return address, option == "debug"
+    address, *options = hub.split(",")
+    _State.options = tuple(options)
+    return address
+
+
+def has_option(name: str) -> bool:
+    return name in _State.options
 
 
 def publish() -> None:

@@ -217,3 +217,13 @@ def when_imported(name: str, action: Callable[[Any], object]) -> None:
         quietly(action)(sys.modules[name])
     _watcher.waiting.setdefault(name, []).append(quietly(action))
     type(sys.__spec__)._initializing = _watcher  # type: ignore[attr-defined]
+
+
+def keep_from_compiler(*functions: Callable[..., Any]) -> None:
+    """After a graph break, torch.compile takes up each Python function that is called with a tensor."""
+
+    def skip(frames: Any) -> None:
+        for function in functions if hasattr(frames, "skip_code") else ():
+            frames.skip_code(function.__code__)
+
+    when_imported("torch._dynamo.eval_frame", skip)

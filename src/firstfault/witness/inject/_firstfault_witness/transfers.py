@@ -10,7 +10,15 @@ import sys
 from time import time
 
 from _firstfault_witness import stacks
-from _firstfault_witness.taps import COMPILED_METHODS, PerObject, disguise, hide_frame, is_refusal, when_imported
+from _firstfault_witness.taps import (
+    COMPILED_METHODS,
+    PerObject,
+    disguise,
+    hide_frame,
+    is_refusal,
+    keep_from_compiler,
+    when_imported,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,7 +44,7 @@ _outermost: dict[tuple[type, str], Callable[..., Any]] = {}
 
 def watch() -> None:
     when_imported(_C10D, _watch_groups)
-    _keep_from_compiler(_post, peer_of, PerObject.setdefault, _Count.__init__, is_refusal, hide_frame)
+    keep_from_compiler(_post, peer_of, PerObject.setdefault, _Count.__init__, is_refusal, hide_frame)
 
 
 def of(handle: Any) -> list[dict[str, Any]]:
@@ -98,7 +106,7 @@ def _counting(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
     # pybind11 takes this for an override, and would call it for ever if its frame did not bear the method's name.
     disguise(method, original, name)
-    _keep_from_compiler(method)
+    keep_from_compiler(method)
     return method
 
 
@@ -120,13 +128,3 @@ def _post(group: Any, name: str, arguments: tuple[Any, ...], keywords: dict[str,
     count.posted += 1
     count.created = time()
     return count
-
-
-def _keep_from_compiler(*functions: Callable[..., Any]) -> None:
-    """After a graph break, torch.compile takes up each Python function that is called with a tensor."""
-
-    def skip(frames: Any) -> None:
-        for function in functions if hasattr(frames, "skip_code") else ():
-            frames.skip_code(function.__code__)
-
-    when_imported("torch._dynamo.eval_frame", skip)

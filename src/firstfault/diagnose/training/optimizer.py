@@ -1,0 +1,9 @@
+"""The `optimizer` findings."""
+
+from __future__ import annotations
+
+from firstfault.diagnose.training.check import Check
+
+
+class OptimizerCheck(Check):
+    pass

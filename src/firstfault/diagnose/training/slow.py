@@ -1,0 +1,9 @@
+"""The `slow` findings."""
+
+from __future__ import annotations
+
+from firstfault.diagnose.training.check import Check
+
+
+class SlowCheck(Check):
+    pass

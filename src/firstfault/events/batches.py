@@ -1,0 +1,1 @@
+"""What the witness sees of the batches that a loader yields."""

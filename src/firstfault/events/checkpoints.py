@@ -1,0 +1,1 @@
+"""What the witness sees of saving and loading."""

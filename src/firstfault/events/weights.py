@@ -1,0 +1,1 @@
+"""What the witness reads of losses, gradients and weights."""

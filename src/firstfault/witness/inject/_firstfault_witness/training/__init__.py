@@ -1,0 +1,28 @@
+"""The step clock, and what the training checks read. Imported only once the script has imported a framework.
+
+Nothing here changes a result, makes a collective call, waits for an accelerator, or keeps a model alive.
+"""
+
+from __future__ import annotations
+
+from _firstfault_witness.training import checkpoints, clock, hooks, loaders, timing
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def watch_torch(torch: Any) -> None:
+    from _firstfault_witness.training import torch_hooks
+
+    clock.start()
+    for part in (torch_hooks, loaders, checkpoints, timing):
+        hooks.guarded(part.watch_torch)(torch)
+
+
+def watch_paddle(paddle: Any) -> None:
+    from _firstfault_witness.training import paddle_hooks
+
+    clock.start()
+    for part in (paddle_hooks, loaders, checkpoints, timing):
+        hooks.guarded(part.watch_paddle)(paddle)

@@ -1,0 +1,74 @@
+"""How our code is entered from the training loop: unseen by the compiler, and never with an exception of its own."""
+
+from __future__ import annotations
+
+from sys import _getframe
+
+from _firstfault_witness import facts, link, role, stacks, text
+from _firstfault_witness.taps import keep_from_compiler, when_imported
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+_FRAMES = 40
+
+
+def wanted(family: str) -> bool:
+    """Whether --training-checks includes it."""
+    return not role.has_option("no-" + family)
+
+
+class Moment:
+    """A point in the training loop, with the functions to call there. One that fails is not called again."""
+
+    def __init__(self) -> None:
+        self._actions: tuple[Callable[..., object], ...] = ()
+
+    def add(self, action: Callable[..., object]) -> None:
+        if action not in self._actions:
+            self._actions += (action,)
+
+    def __call__(self, *arguments: object) -> None:
+        for action in self._actions:
+            try:
+                action(*arguments)
+            except Exception as error:
+                self._actions = tuple(other for other in self._actions if other is not action)
+                give_up(action, error)
+
+
+def guarded(action: Callable[..., object]) -> Moment:
+    moment = Moment()
+    moment.add(action)
+    return moment
+
+
+def give_up(action: Callable[..., object], error: Exception) -> None:
+    """Frameworks are extended in more ways than we know, and a healthy job must print nothing new for that."""
+    stacks.reraise_if_theirs(error)
+    facts.read([], str(error))
+    problem = f"{getattr(action, '__qualname__', action)} gave up: {type(error).__name__}: {error}"
+    link.send("trouble", {"text": text.head(problem, 300), "quiet": True})
+
+
+def outside_compiler(action: Callable[..., object]) -> Callable[..., None]:
+    """Guarded, and run as plain Python under torch.compile. Only for places where a graph breaks anyway."""
+    moment = guarded(action)
+
+    def run(*arguments: object) -> None:
+        moment(*arguments)
+
+    current = [run]
+
+    def entry(*arguments: object) -> None:
+        current[0](*arguments)
+
+    when_imported("torch._dynamo", lambda dynamo: current.__setitem__(0, dynamo.disable(run)))
+    keep_from_compiler(entry)
+    return entry
+
+
+def here() -> list[dict[str, Any]]:
+    """The script's stack, as the `frames` of a reading."""
+    return stacks.describe(stacks.of_frame(_getframe()), _FRAMES)

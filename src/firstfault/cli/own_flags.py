@@ -7,7 +7,9 @@ import os
 from typing import TYPE_CHECKING
 
 from firstfault.agent.options import Options
-from firstfault.cli.flags import Convert, JobParser, one_of, path_list, seconds
+from firstfault.cli.flags import Convert, JobParser, listing, one_of, path_list, seconds
+from firstfault.errors import UsageError
+from firstfault.events.training import FINDING_FAMILIES
 from firstfault.language import Lang, default_lang
 from firstfault.launchers.spec import Policy
 
@@ -27,15 +29,36 @@ def add_shared(parser: JobParser) -> None:
     add_own(parser, "--stall-after", "S", "say who waits for whom after S s (default 120)", seconds)
     add_own(parser, "--hang-timeout", "S", "end a job that has stalled for S s (default off)", seconds)
     add_own(parser, "--status-every", "S", "print each rank's state and usage every S s", seconds)
+    add_own(parser, "--stop-on", "LIST", "end the job at a finding, such as numerics", families)
     add_own(parser, "--debug", None, "synchronous CUDA, index and NaN checks; slower")
     add_own(parser, "--on-failure", "CMD", "run CMD with the verdict's JSON on stdin")
     add_own(parser, "--lang", "en|zh", "language of the report (default: the locale)", one_of("en", "zh"))
     add_own(parser, "--plain-exit", None, "exit 1 on any failure, as torchrun does")
     add_own(parser, "--keep-children", None, "spare what a failed job leaves running")
     # These are in docs/commands.md only, so that the help fits a screen.
+    add_own(parser, "--training-checks", "LIST", argparse.SUPPRESS, families)
+    add_own(parser, "--metrics-file", "PATH", argparse.SUPPRESS, _file_to_write)
     add_own(parser, "--linger-timeout", "S", argparse.SUPPRESS, seconds)
     add_own(parser, "--on-failure-timeout", "S", argparse.SUPPRESS, seconds)
     add_own(parser, "--causes", "FILE", argparse.SUPPRESS, path_list)
+
+
+def families(text: str) -> tuple[str, ...]:
+    """Of findings: `all`, `none`, or some with commas."""
+    names = listing(text)
+    if names in (("all",), ("none",)):
+        return FINDING_FAMILIES if names == ("all",) else ()
+    if wrong := [name for name in names or (text,) if name not in FINDING_FAMILIES]:
+        choices = f"all, none, or some of {', '.join(FINDING_FAMILIES)}, with commas"
+        raise argparse.ArgumentTypeError(f"{wrong[0]!r} is not a family of findings: give {choices}")
+    return tuple(family for family in FINDING_FAMILIES if family in names)
+
+
+def _file_to_write(text: str) -> str:
+    """A folder that is missing on one node is no reason to refuse the job, so that gets a warning later."""
+    if not text or text.endswith(os.sep) or os.path.isdir(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not the name of a file: give one such as firstfault.prom")
+    return os.path.abspath(text)
 
 
 def add_shutdown_timeout(parser: JobParser) -> None:
@@ -84,8 +107,20 @@ def options_from(args: argparse.Namespace) -> Options:
         values[name] = values.get(name) or None  # 0 turns it off, to undo a variable
     values.setdefault("lang", default_lang())
     options = Options(**values)
+    _refuse_blind_stops(options)
     if options.causes:  # a bad file is refused now, not found out when the job has failed
         from firstfault.catalogue import load
 
         load(options.causes)
     return options
+
+
+def _refuse_blind_stops(options: Options) -> None:
+    """`--stop-on all` means all that are checked, if any is."""
+    unchecked = [family for family in options.stop_on if family not in options.training_checks]
+    if unchecked and not (options.stop_on == FINDING_FAMILIES and options.training_checks):
+        checked = ", ".join(options.training_checks) or "none"
+        raise UsageError(
+            f"--stop-on names {', '.join(unchecked)}, but --training-checks is {checked}; "
+            "a job can stop only on a family that is checked"
+        )

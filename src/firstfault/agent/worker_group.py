@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -141,6 +141,9 @@ class WorkerGroup:
 
     def samples(self) -> Sequence[Sample]:
         return self.context.recorder.samples(self.attempt)
+
+    def clocks(self) -> Mapping[int, Steps]:
+        return self.context.recorder.clocks(self.attempt)
 
     def take_readings(self) -> Sequence[Reading]:
         return [self._readings.popleft() for _ in range(len(self._readings))]

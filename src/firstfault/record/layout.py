@@ -19,11 +19,23 @@ HEADER = "part.json"
 LOCK = "lock"
 JOURNAL = "events.jsonl"
 SAMPLES = "samples.jsonl"
+STEPS = "steps.jsonl"
 OUTPUT = "output"
 FLIGHT = "flight"
 
 # Pruning keeps a run that holds any other file, so a new file of ours must be named here.
-_PART_FILES = (HEADER, LOCK, JOURNAL, SAMPLES, "status.json", "job-status.json", "peers.jsonl", "look.json", "settled")
+_PART_FILES = (
+    HEADER,
+    LOCK,
+    JOURNAL,
+    SAMPLES,
+    STEPS,
+    "status.json",
+    "job-status.json",
+    "peers.jsonl",
+    "look.json",
+    "settled",
+)
 _OUTPUT_NAME = re.compile(r"attempt(\d+)(?:\.rank(\d+))?\.log")
 
 

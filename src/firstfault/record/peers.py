@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from firstfault.events.base import Event
 from firstfault.events.cluster import Clock, Relayed
+from firstfault.events.training import Steps
 from firstfault.record import codec
 
 FILE = "peers.jsonl"
@@ -16,11 +17,14 @@ FILE = "peers.jsonl"
 def on_job_clock(events: Sequence[Event]) -> list[Event]:
     """One part's events, with times that compare with those of every other part."""
     ahead = {event.attempt: event.ahead for event in events if isinstance(event, Clock)}
-    return [
-        replace(event, time=event.time - ahead[event.attempt]) if event.time and event.attempt in ahead else event
-        for event in events
-        if not isinstance(event, Clock)
-    ]
+    return [_set_back(event, ahead.get(event.attempt, 0.0)) for event in events if not isinstance(event, Clock)]
+
+
+def _set_back(event: Event, seconds: float) -> Event:
+    if not seconds:
+        return event
+    names = ("time", "began", "latest") if isinstance(event, Steps) else ("time",)
+    return replace(event, **{name: when - seconds for name in names if (when := getattr(event, name))})
 
 
 def block(part: str, attempt: int, lines: bytes) -> bytes:

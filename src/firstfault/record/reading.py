@@ -17,7 +17,8 @@ from firstfault.errors import InputError
 from firstfault.events.base import Event
 from firstfault.events.job import Ended, Launched, Output, RankStarted
 from firstfault.events.machine import CutOff, Sample
-from firstfault.record import codec, grouping, layout, lock, peers
+from firstfault.events.training import Steps
+from firstfault.record import codec, grouping, layout, lock, peers, steps
 
 _QUIET = 30.0  # without locks, a part whose samples are older than this has ended
 _DEEPEST_RUN = 4  # folders below the one given, as in sweep/DATE/TRIAL/.firstfault/RUN
@@ -69,12 +70,13 @@ def load(path: str | os.PathLike[str]) -> list[Event]:
 def load_job(found: Sequence[Path]) -> list[Event]:
     """Earlier releases stored messages unmasked. Output is masked when it is parsed or shown."""
     events = peers.merged({part.name: load_part(part) for part in found}, (_read(part / peers.FILE) for part in found))
-    return [event if isinstance(event, Output | Sample) else redact.data(event) for event in events]
+    return [event if isinstance(event, Output | Sample | Steps) else redact.data(event) for event in events]
 
 
 def load_part(part: Path) -> list[Event]:
     alive = _alive(part)  # asked first, or a run that ends as we read would look cut off
     events = [*codec.decode(_read(part / layout.JOURNAL)), *codec.decode(_read(part / layout.SAMPLES))]
+    events += steps.joined(codec.decode(_read(part / layout.STEPS)))
     host = _header(part).host
     own = [event for event in events if event.host == host]
     attempt = max((event.attempt for event in own), default=0)

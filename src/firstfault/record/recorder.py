@@ -19,8 +19,10 @@ from firstfault import log, redact
 from firstfault.events.base import Event
 from firstfault.events.job import Launched, Output, Stopping
 from firstfault.events.machine import Sample
+from firstfault.events.training import Steps
 from firstfault.record import codec, layout, lock
 from firstfault.record.files import MirroredFile, thin
+from firstfault.record.steps import StepLog
 from firstfault.record.tail import OutputTail
 
 RECENT_SAMPLES = 300
@@ -43,6 +45,7 @@ class Recorder:
         self._trouble = trouble
         self._events: list[Event] = []
         self._samples: list[Sample] = []
+        self._steps = StepLog()
         self._counts: Counter[tuple[object, ...]] = Counter()
         self._files = {name: MirroredFile(name) for name in (layout.JOURNAL, layout.SAMPLES)}
         self._tails: dict[tuple[int, int | None], OutputTail] = {}
@@ -60,6 +63,11 @@ class Recorder:
         self._thread.start()
 
     def add(self, event: Event) -> None:
+        if isinstance(event, Steps):  # numbers only, so there is nothing to mask
+            with self._lock:
+                self._steps.add(event)
+                self._files[layout.STEPS] = self._steps.file
+            return
         if isinstance(event, Launched):
             self._learn(event.command)
         event = redact.data(event)
@@ -105,10 +113,15 @@ class Recorder:
         with self._lock:
             return [sample for sample in self._samples if sample.attempt == attempt]
 
+    def clocks(self, attempt: int) -> dict[int, Steps]:
+        with self._lock:
+            clocks = self._steps.clocks()
+        return {clock.rank: clock for clock in clocks if clock.attempt == attempt and clock.rank is not None}
+
     def events(self, since: int = 0) -> list[Event]:
         """What `reading.load` would give for this part, from that attempt on."""
         with self._lock:
-            events, tails = [*self._events, *self._samples], list(self._tails.items())
+            events, tails = [*self._events, *self._samples, *self._steps.clocks()], list(self._tails.items())
         outputs = [
             Output(text=text, source=tail.name, attempt=attempt, rank=rank, host=self.header.host)
             for (attempt, rank), tail in tails

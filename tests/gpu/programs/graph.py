@@ -5,8 +5,9 @@ import time
 
 import torch
 import torch.distributed as dist
-import training
 from card import device
+
+import training
 
 WIDTH = 2048
 pause, seconds = map(float, sys.argv[1:])

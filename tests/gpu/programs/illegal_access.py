@@ -1,8 +1,9 @@
 """A CUDA graph keeps only the addresses of its inputs. This one is replayed after its input was freed."""
 
 import torch
-import training
 from card import device
+
+import training
 
 batch = torch.ones(64 << 20, device=device)
 batch.add_(1)

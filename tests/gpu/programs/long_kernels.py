@@ -1,4 +1,5 @@
 import card
+
 import training
 
 training.join()

@@ -1,8 +1,9 @@
 """One request that cannot be met. Filling the card instead would harm whoever else is using it."""
 
 import torch
-import training
 from card import device
+
+import training
 
 training.build()
 size = torch.cuda.get_device_properties(device).total_memory

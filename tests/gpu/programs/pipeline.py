@@ -5,8 +5,9 @@ import time
 
 import torch
 import torch.distributed as dist
-import training
 from card import device
+
+import training
 
 rank, last = training.rank, training.world_size - 1
 activations = torch.ones(1024, device=device)

@@ -2,8 +2,9 @@
 
 import torch
 import torch.distributed as dist
-import training
 from card import device
+
+import training
 
 training.join()
 for number in range(20):

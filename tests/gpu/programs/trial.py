@@ -6,6 +6,7 @@ from pathlib import Path
 
 import card
 import torch
+
 import training
 
 training.step(training.build()).item()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -12,7 +12,7 @@ from firstfault.cluster.api import Coordinator
 from firstfault.events.base import Event
 from firstfault.events.job import StopReason
 from firstfault.events.machine import Sample
-from firstfault.events.training import Reading
+from firstfault.events.training import Reading, Steps
 from firstfault.events.witnessed import Answer, Group
 
 
@@ -62,6 +62,9 @@ class Live(Protocol):
 
     def samples(self) -> Sequence[Sample]:
         """This attempt's samples on this node, oldest first: the recent ones all, the older ones thinned."""
+
+    def clocks(self) -> Mapping[int, Steps]:
+        """The step clock of each rank here that has begun to train, with its curves since this attempt began."""
 
     def take_readings(self) -> Sequence[Reading]:
         """Those that the witnesses here have sent since the last call. For the training monitor alone."""

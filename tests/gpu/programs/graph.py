@@ -5,9 +5,8 @@ import time
 
 import torch
 import torch.distributed as dist
-from card import device
-
 import training
+from card import device
 
 WIDTH = 2048
 pause, seconds = map(float, sys.argv[1:])

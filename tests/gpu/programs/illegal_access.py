@@ -1,9 +1,8 @@
 """A CUDA graph keeps only the addresses of its inputs. This one is replayed after its input was freed."""
 
 import torch
-from card import device
-
 import training
+from card import device
 
 batch = torch.ones(64 << 20, device=device)
 batch.add_(1)

@@ -1,5 +1,4 @@
 import card
-
 import training
 
 training.join()

@@ -1,9 +1,8 @@
 """One request that cannot be met. Filling the card instead would harm whoever else is using it."""
 
 import torch
-from card import device
-
 import training
+from card import device
 
 training.build()
 size = torch.cuda.get_device_properties(device).total_memory

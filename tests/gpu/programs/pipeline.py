@@ -5,9 +5,8 @@ import time
 
 import torch
 import torch.distributed as dist
-from card import device
-
 import training
+from card import device
 
 rank, last = training.rank, training.world_size - 1
 activations = torch.ones(1024, device=device)

@@ -2,9 +2,8 @@
 
 import torch
 import torch.distributed as dist
-from card import device
-
 import training
+from card import device
 
 training.join()
 for number in range(20):

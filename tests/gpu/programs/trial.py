@@ -6,7 +6,6 @@ from pathlib import Path
 
 import card
 import torch
-
 import training
 
 training.step(training.build()).item()

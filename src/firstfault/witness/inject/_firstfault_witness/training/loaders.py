@@ -1,15 +1,256 @@
-"""Follows the data loaders."""
+"""Follows the data loaders: each pass over one, how long the script waits for it, and whether it trains on it.
+
+No frame of ours is on the stack while a loader runs, so tracebacks and the lines that warnings name stay as they are.
+"""
 
 from __future__ import annotations
 
+import sys
+from _thread import get_ident
+from _weakref import ref
+from collections import deque
+from time import monotonic
+
+from _firstfault_witness import stacks
+from _firstfault_witness.taps import Before, OnLookup, PerObject, keep_from_compiler, when_imported
+from _firstfault_witness.training import clock, hooks
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Callable, Iterator
+
+_AHEAD = 1024  # batches whose indices are drawn before they are delivered
+_AT_ONCE = 8  # loaders that feed one backward pass
+
+at_batch = hooks.Moment()  # with the `Pass`, the loader's iterator and the batch, before the script has it
+at_training = hooks.Moment()  # with the `Pass` whose batch a backward pass is taken to be for
+
+
+class Pass:
+    """One run through a loader: usually an epoch, but a peek is one too."""
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+        self.frames: list[dict[str, Any]] = []  # where the script asked for the first batch
+        self.batches = 0  # that were delivered
+        self.trained = 0  # of those, the ones that a backward pass followed
+        self.indices: Any = None  # what the sampler gave for the latest batch, if that is known
+        self.drawn: deque[Any] = deque(maxlen=_AHEAD)
+        self.ended = False
+        self.inner = False  # it feeds another loader
+        self.unused = 0  # batches that came since a backward pass
+        self.waited = 0.0  # for those, and for the workers to start
+        self.backwards = -1  # the clock's count when the latest came
+        self.rounds = 0  # how many times in a row it has been read between backward passes
+
+
+class State:
+    def __init__(self) -> None:
+        self.training: Pass | None = None  # the latest that was trained on
+        self.training_wait = 0.0  # seconds of the clock's `loader` that were not for evaluation
+        self.calls: dict[int, tuple[float, object]] = {}  # by thread: when its outermost call began
+        self.feeding: list[Pass] = []  # those read for the coming backward pass, the latest last
+        self.backwards = 0  # the clock's count when that list was begun
+        self.previous = 0  # and the list before
+        self.unanswered = False  # the latest request got no batch, as at the end of an epoch
+
+
+state = State()
+_passes = PerObject()  # by iterator
+
+
+def is_waiting(thread: int) -> bool:
+    """Whether that thread is in a loader now. Any thread may ask."""
+    return thread in state.calls
 
 
 def watch_torch(torch: Any) -> None:
-    pass
+    def watch(module: Any) -> None:
+        _follow(module.DataLoader, [module._BaseDataLoaderIter], torch.is_grad_enabled)
+        module._BaseDataLoaderIter._sampler_iter = _SamplerSlot(lambda _, sampler: sampler)
+        # torchdata saves the state of the sampler's iterator, so that one stays itself.
+        _Followed(module._BaseDataLoaderIter, "_next_index", _draw)
+
+    when_imported("torch.utils.data.dataloader", watch)
 
 
 def watch_paddle(paddle: Any) -> None:
-    pass
+    module = sys.modules.get("paddle.io.dataloader.dataloader_iter")
+    if module is not None:
+        kinds = [module._DataLoaderIterSingleProcess, module._DataLoaderIterMultiProcess]
+        _follow(paddle.io.DataLoader, kinds, paddle.is_grad_enabled)
+        module._DataLoaderIterBase._sampler_iter = _SamplerSlot(lambda run, sampler: map(_noting(run), sampler))
+
+
+def _follow(loader: type, iterators: list[type], has_grad: Callable[[], bool]) -> None:
+    _Followed(loader, "__iter__", lambda method, _: _Call(None, has_grad).around(method))
+    for kind in iterators:
+        _Followed(kind, "__next__", lambda method, iterator: _Call(iterator, has_grad).around(method))
+    clock.at_backward.add(_backward_begins)
+    clock.at_fork.add(_forget)
+
+
+def _forget() -> None:
+    vars(state).update(vars(State()), calls={key: call for key, call in state.calls.items() if key == get_ident()})
+
+
+class _Followed(OnLookup):
+    """For a method with no arguments. `notice(method, instance)` returns an iterator whose one item is the result."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        method = self.__wrapped__.__get__(instance, owner)
+        return method if instance is None else _Bound(method, self._notice)
+
+
+class _Bound(Before):
+    def __init__(self, method: Any, notice: Callable[[Any, Any], Iterator[Any]]) -> None:
+        self.__wrapped__, self._notice, self.__module__ = method, notice, ""
+
+    @property
+    def __call__(self) -> Any:
+        return self._notice(self.__wrapped__, self.__wrapped__.__self__).__next__
+
+
+class _SamplerSlot:
+    """Stands as `_sampler_iter`, which is set as each pass begins. With no `__get__`, reading it is as before."""
+
+    def __init__(self, follow: Callable[[Pass, Any], Any]) -> None:
+        self._follow = follow
+
+    def __set__(self, iterator: Any, sampler: Any) -> None:
+        run = _passes.setdefault(iterator)["pass"] = Pass(getattr(iterator, "_num_workers", 0))
+        vars(iterator)["_sampler_iter"] = sampler if sampler is None else self._follow(run, sampler)
+
+
+def _noting(run: Pass | None) -> Callable[[Any], Any]:
+    def note(indices: Any) -> Any:
+        if run is not None:
+            run.drawn.append(indices)
+        return indices
+
+    return note
+
+
+def _draw(method: Any, iterator: Any) -> Iterator[Any]:
+    return map(_noting(_passes.get(iterator).get("pass")), map(method.__func__, (iterator,)))
+
+
+class _Call:
+    """A call for a batch, or with no iterator, the call that starts a pass and its workers.
+
+    `map` makes the calls, from C. It holds the only reference to this object, which so goes if the loader raises.
+    """
+
+    def __init__(self, iterator: Any, has_grad: Callable[[], bool]) -> None:
+        self.iterator, self.has_grad, self.outermost = iterator, has_grad, False
+
+    def around(self, method: Any) -> Iterator[Any]:
+        return map(self.leave, map(method.__func__, map(self.enter, (method.__self__,))))
+
+    def enter(self, instance: Any) -> Any:
+        if get_ident() not in state.calls:  # a worker that was forked inside a call stays inside it
+            _entered(self)
+        return instance
+
+    def leave(self, result: Any) -> Any:
+        if self.outermost:
+            _returned(self, result)
+        return result
+
+
+def _enter(call: _Call) -> None:
+    run = _passes.get(call.iterator).get("pass")
+    if run is not None:
+        if not run.frames:
+            run.frames = hooks.here()
+            run.inner = _is_in_worker()
+        if run.inner:
+            return
+        if not state.unanswered:
+            clock.batch_requested()
+        state.unanswered = True
+    thread, call.outermost = get_ident(), True
+    state.calls[thread] = monotonic(), ref(call, lambda _: _raised(thread, run))
+
+
+def _is_in_worker() -> bool:
+    """Or on the thread where Paddle reads the dataset."""
+    frames = stacks.of_frame(sys._getframe())
+    return any(
+        stacks.name_of(frame)[1] in ("_worker_loop", "_thread_loop") and _is_loader(frame) for frame, _ in frames
+    )
+
+
+def _is_loader(frame: Any) -> bool:
+    return stacks.name_of(frame)[0].startswith(("torch.utils.data.", "torchdata.", "paddle.io."))
+
+
+def _end(thread: int) -> float:
+    """The seconds of this call that the clock has counted."""
+    before = clock.state.spent.get("loader", 0.0)
+    clock.spend("loader", monotonic() - state.calls.pop(thread)[0])
+    return clock.state.spent.get("loader", 0.0) - before
+
+
+def _raise(thread: int, run: Pass | None) -> None:
+    seconds = _end(thread)
+    if run is not None:
+        run.ended = True
+        if run.trained * 2 > run.batches:  # stopping the workers is part of an epoch's cost
+            state.training_wait += seconds
+
+
+def _return(call: _Call, result: Any) -> None:
+    seconds = _end(get_ident())
+    run = _passes.get(result if call.iterator is None else call.iterator).get("pass")
+    if run is None:
+        return
+    if call.iterator is not None:
+        state.unanswered = False
+        run.batches += 1
+        run.indices = run.drawn.popleft() if run.drawn else None
+        if call.has_grad():
+            _feed(run)
+        at_batch(run, call.iterator, result)
+    run.waited += seconds
+
+
+def _feed(run: Pass) -> None:
+    backwards = clock.state.backwards
+    if state.backwards != backwards:
+        for other in state.feeding:
+            other.unused, other.waited = 0, 0.0
+        state.previous, state.backwards, state.feeding = state.backwards, backwards, []
+    if run.backwards != backwards:
+        run.rounds = run.rounds + 1 if run.backwards == state.previous else 1
+    run.backwards, run.unused = backwards, run.unused + 1
+    if not state.feeding or state.feeding[-1] is not run:
+        state.feeding = [other for other in state.feeding[1 - _AT_ONCE :] if other is not run] + [run]
+
+
+def _backward_begins(*_: object) -> None:
+    """It is for one batch only, since some trainers fetch all of a step's batches first.
+
+    That is from the loader that was read last, unless an evaluation came between a training batch and its use.
+    """
+    feeding = [run for run in state.feeding if run.unused]
+    if not feeding:
+        return
+    going = [run for run in feeding if not run.ended] or feeding
+    main = next((run for run in going if run is state.training), going[-1])
+    for run in feeding:
+        if run is main or run.rounds > 1:  # loaders that are zipped are all read for each step
+            share = run.waited / run.unused
+            state.training_wait += share
+            run.waited -= share
+            run.unused -= 1
+    main.trained += 1
+    state.training = main
+    at_training(main)
+
+
+_entered = hooks.outside_compiler(_enter)
+_returned = hooks.outside_compiler(_return)
+_raised = hooks.outside_compiler(_raise)
+keep_from_compiler(_Followed.__get__, _Bound.__init__, _Call.__init__, _Call.around, _Call.enter, _Call.leave)
+keep_from_compiler(_SamplerSlot.__set__, _draw, _noting(None))

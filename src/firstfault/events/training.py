@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 from typing import Literal
 
+from msgspec.structs import replace
+
 from firstfault.events.base import Event, Frame
 
 FINDING_FAMILIES = ("numerics", "replicas", "optimizer", "resume", "sampling", "slow")  # worst first
@@ -23,6 +25,8 @@ class Steps(Reading, frozen=True, kw_only=True):
     began: float | None = None  # when the first step ended, since that one is mostly start-up
     latest: float | None = None  # when the latest one ended
     spent: dict[str, float] = {}  # seconds of the training thread since `began`: loader, save and compile
+    unfinished: dict[str, float] = {}  # the part of `spent` that came after `latest`
+    paused: float = 0.0  # seconds by which a few steps were far longer than the others, beyond `spent`
     on_device: bool = False  # the CPU runs ahead, so its waits need not be the accelerator's
     seconds: Curve = ()  # of a step
     loader_waits: Curve = ()  # seconds in a step
@@ -34,7 +38,8 @@ class Steps(Reading, frozen=True, kw_only=True):
         latest = self.latest
         if self.began and latest and self.count > 1:
             latest = min(time.time(), latest + (latest - self.began) / (self.count - 1) * (count - self.count))
-        return Steps(count=count, began=self.began, latest=latest, spent=self.spent, on_device=self.on_device)
+        totals = Steps(began=self.began, spent=self.spent, paused=self.paused, on_device=self.on_device)
+        return replace(totals, count=count, latest=latest)
 
 
 class Finding(Event, frozen=True, kw_only=True):

@@ -15,6 +15,7 @@ from time import monotonic, time
 
 from _firstfault_witness import endings, link, listener, stacks
 from _firstfault_witness.training.hooks import Moment
+from _firstfault_witness.training.pauses import Pauses
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ class State:
         self.ticked_at = 0.0  # by `monotonic`
         self.began: float | None = None
         self.spent: dict[str, float] = {}
+        self.pauses = Pauses()
         self.curves = {name: Curve() for name in ("seconds", "loader_waits", "losses", "rates")}
         self.leader = 0
         self.followers: set[int] = set()  # that have stepped since the leader did
@@ -90,6 +92,7 @@ def spend(kind: str, seconds: float) -> None:
     """Time that the training thread gave to the `loader`, to a `save`, or to `compile`."""
     if state.steps and get_ident() == state.thread:
         state.spent[kind] = state.spent.get(kind, 0.0) + seconds
+        state.pauses.spend(kind, seconds)
 
 
 def batch_requested() -> None:
@@ -113,7 +116,7 @@ def optimizer_made() -> None:
     """Batches that were counted before it came were not training, unless a backward pass followed them."""
     if not state.has_optimizer and not state.backwards and state.steps:
         state.steps, state.began, state.spent, state.loader_at_tick = 0, None, {}, 0.0
-        state.curves = {name: Curve() for name in state.curves}
+        state.curves, state.pauses = {name: Curve() for name in state.curves}, Pauses()
         _publish()
     state.has_optimizer = True
 
@@ -142,6 +145,7 @@ def tick(skipped: bool = False) -> None:
     else:
         waited = state.spent.get("loader")
         state.curves["seconds"].add(state.steps, now - before)
+        state.pauses.step_ended(now - before, state.on_device)
         if waited is not None:
             state.curves["loader_waits"].add(state.steps, waited - state.loader_at_tick)
             state.loader_at_tick = waited
@@ -156,7 +160,7 @@ def send() -> None:
     latest = time() - (state.sent_at - state.ticked_at) if state.steps else None
     totals = {"count": state.steps, "began": state.began, "latest": latest, "spent": state.spent.copy()}
     curves = {name: curve.take() for name, curve in state.curves.items()}
-    link.send("steps", {**totals, **curves, "on_device": state.on_device})
+    link.send("steps", {**totals, **curves, **state.pauses.fields(), "on_device": state.on_device})
 
 
 def _begin() -> None:

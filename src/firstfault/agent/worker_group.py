@@ -20,6 +20,7 @@ from firstfault.agent.monitors.runner import Monitors
 from firstfault.agent.options import Options
 from firstfault.cluster.api import Coordinator
 from firstfault.events.base import Event
+from firstfault.events.checkpoints import CheckpointEvent
 from firstfault.events.failure import Crashed, Exited, Raised
 from firstfault.events.job import Launched, Notice, RankStarted, Stopping, StopReason, Terminated
 from firstfault.events.logged import Setting
@@ -288,7 +289,7 @@ class WorkerGroup:
 
     def _read(self, reading: Reading) -> None:
         self._readings.append(reading)
-        if isinstance(reading, Steps):
+        if isinstance(reading, Steps | CheckpointEvent):
             self.record(reading)
 
     def _report_lingering(self, worker: Worker) -> None:

@@ -14,7 +14,7 @@ from firstfault.events.job import Notice, Output
 from firstfault.events.logged import Message, Progress
 from firstfault.events.machine import Sample
 from firstfault.events.stall import Snapshot, packed
-from firstfault.record import codec, steps
+from firstfault.record import checkpoints, codec, steps
 from firstfault.record.files import thin
 
 _ALL_REPORTS = 256 << 20  # bytes that the leader takes in, and as many that it sends out
@@ -30,7 +30,7 @@ def share(nodes: int) -> int:
 def trimmed(events: Sequence[Event], nodes: int) -> str:
     """Lines of JSON, few enough for two nodes' to fit one share. Printed lines go first, then the largest events."""
     limit = share(nodes) // 2
-    events = steps.abridged(events, nodes)
+    events = checkpoints.abridged(steps.abridged(events, nodes))
     kept = [_abridged(event, limit // 4) if isinstance(event, Snapshot) else event for event in _worth_sending(events)]
     lines = dict(enumerate(map(codec.encode, kept)))
     size = sum(map(len, lines.values()))

@@ -20,6 +20,7 @@ LOCK = "lock"
 JOURNAL = "events.jsonl"
 SAMPLES = "samples.jsonl"
 STEPS = "steps.jsonl"
+CHECKPOINTS = "checkpoints.jsonl"
 OUTPUT = "output"
 FLIGHT = "flight"
 
@@ -30,6 +31,7 @@ _PART_FILES = (
     JOURNAL,
     SAMPLES,
     STEPS,
+    CHECKPOINTS,
     "status.json",
     "job-status.json",
     "peers.jsonl",

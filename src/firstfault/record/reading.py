@@ -77,6 +77,7 @@ def load_part(part: Path) -> list[Event]:
     alive = _alive(part)  # asked first, or a run that ends as we read would look cut off
     events = [*codec.decode(_read(part / layout.JOURNAL)), *codec.decode(_read(part / layout.SAMPLES))]
     events += steps.joined(codec.decode(_read(part / layout.STEPS)))
+    events += codec.decode(_read(part / layout.CHECKPOINTS))
     host = _header(part).host
     own = [event for event in events if event.host == host]
     attempt = max((event.attempt for event in own), default=0)

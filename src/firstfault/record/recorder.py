@@ -17,10 +17,12 @@ import msgspec
 
 from firstfault import log, redact
 from firstfault.events.base import Event
+from firstfault.events.checkpoints import CheckpointEvent
 from firstfault.events.job import Launched, Output, Stopping
 from firstfault.events.machine import Sample
 from firstfault.events.training import Steps
 from firstfault.record import codec, layout, lock
+from firstfault.record.checkpoints import CheckpointLog
 from firstfault.record.files import MirroredFile, thin
 from firstfault.record.steps import StepLog
 from firstfault.record.tail import OutputTail
@@ -46,6 +48,7 @@ class Recorder:
         self._events: list[Event] = []
         self._samples: list[Sample] = []
         self._steps = StepLog()
+        self._checkpoints = CheckpointLog()
         self._counts: Counter[tuple[object, ...]] = Counter()
         self._files = {name: MirroredFile(name) for name in (layout.JOURNAL, layout.SAMPLES)}
         self._tails: dict[tuple[int, int | None], OutputTail] = {}
@@ -74,6 +77,10 @@ class Recorder:
         with self._lock:
             if isinstance(event, Sample):
                 self._add_sample(event)
+                return
+            if isinstance(event, CheckpointEvent):
+                self._checkpoints.add(event)
+                self._files[layout.CHECKPOINTS] = self._checkpoints.file
                 return
             if isinstance(event, Stopping):
                 self._counts.clear()
@@ -122,6 +129,7 @@ class Recorder:
         """What `reading.load` would give for this part, from that attempt on."""
         with self._lock:
             events, tails = [*self._events, *self._samples, *self._steps.clocks()], list(self._tails.items())
+            events += self._checkpoints.events
         outputs = [
             Output(text=text, source=tail.name, attempt=attempt, rank=rank, host=self.header.host)
             for (attempt, rank), tail in tails

@@ -57,6 +57,10 @@ def is_member() -> bool:
     return _State.joined is not None
 
 
+def backend() -> str:
+    return "" if _State.joined is None else str(_State.joined["backend"]).lower()
+
+
 def has_joined(framework: str) -> bool:
     return _State.joined is not None and _State.joined["framework"] == framework
 

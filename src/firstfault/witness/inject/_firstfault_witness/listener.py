@@ -11,6 +11,7 @@ import sys
 from _signal import pthread_sigmask
 from _thread import allocate_lock, get_ident, start_new_thread
 from gc import get_threshold, set_threshold
+from itertools import cycle
 from select import POLLIN, poll
 from time import monotonic, sleep
 
@@ -34,7 +35,8 @@ if TYPE_CHECKING:
     from _thread import LockType
     from typing import Any, Callable
 
-_TICK = 250  # milliseconds
+# Milliseconds. They are uneven, or the looks could fall on the same part of every training step.
+_TICKS = cycle((250, 131, 223, 163, 241, 109, 197, 149, 233, 179, 127))
 _PATIENCE = 1.0  # seconds for which the script waits for our thread to start or stop
 _THREAD_LIMIT = 48
 _SIGNALS = (*range(1, 32), *range(_signal.SIGRTMIN, _signal.SIGRTMAX + 1))
@@ -167,7 +169,7 @@ def _take_turns(thread: _Thread) -> None:
             set_threshold(threshold)
         if gone:
             return
-        asked = wait(_TICK)
+        asked = wait(next(_TICKS))
 
 
 def _waiter() -> Any:

@@ -34,6 +34,11 @@ def has_thread(number: int) -> bool:
     return bool(_status(f"self/task/{number}", (b"Pid",)))
 
 
+def thread_state(number: int) -> bytes:
+    """`R` if it runs or could, `S` if it sleeps, `D` if it waits for a disk."""
+    return b"".join(_status(f"self/task/{number}", (b"State",)))
+
+
 def _status(whose: str, names: tuple[bytes, ...]) -> list[bytes]:
     try:
         descriptor = open_descriptor(f"/proc/{whose}/status", O_RDONLY)

@@ -37,6 +37,7 @@ class _Count:
         self.created = 0.0
 
 
+made = 0  # with any peer, in either framework
 _counts = PerObject()  # for each group, by direction and the peer's rank in the group
 # An override may call the method that it overrides, and only one of the two may count.
 _outermost: dict[tuple[type, str], Callable[..., Any]] = {}
@@ -111,7 +112,9 @@ def _counting(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def peer_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int:
-    """The rank in the group that a `send` or `recv` method is given, in torch or Paddle."""
+    """The rank in the group that a `send` or `recv` method is given, in torch or Paddle. Called once for each."""
+    global made
+    made += 1
     if len(arguments) > 1:
         return int(arguments[1])
     return int(keywords[next(filter(_PEER_KEYWORDS.__contains__, keywords))])

@@ -30,7 +30,8 @@ at_backward = Moment()  # about to begin, with the loss, or None if it is not on
 before_step = Moment()  # with the outermost optimizer, and whether it runs the backward pass itself, in a closure
 after_step = Moment()  # with the outermost optimizer; the clock has not moved yet
 at_tick = Moment()  # a step has ended, and is counted; with whether a scaler kept the optimizer from being called
-at_glance = Moment()  # on the witness's own thread, four times a second. It must not call the framework
+at_spend = Moment()  # with the kind and the seconds that `spend` has counted
+at_glance = Moment()  # on the witness's own thread, some five times a second. It must not call the framework
 at_exit = Moment()  # the last chance to send a reading; there is none after a kill or a crash
 at_fork = Moment()  # in the child, which starts with a clock at zero
 
@@ -93,6 +94,7 @@ def spend(kind: str, seconds: float) -> None:
     if state.steps and get_ident() == state.thread:
         state.spent[kind] = state.spent.get(kind, 0.0) + seconds
         state.pauses.spend(kind, seconds)
+        at_spend(kind, seconds)
 
 
 def batch_requested() -> None:

@@ -1,1 +1,34 @@
-"""Where a rank's time goes."""
+"""Where the time of the training steps goes."""
+
+from __future__ import annotations
+
+from firstfault.events.base import Data, Frame
+from firstfault.events.training import Reading
+
+
+class Place(Data, frozen=True):
+    activity: str  # as in `Timing.seen`, or `compile`
+    seconds: float
+    frames: tuple[Frame, ...]  # the script's innermost, outermost first
+
+
+class Timing(Reading, frozen=True, kw_only=True):
+    """One rank's training thread over a run of whole steps. One long event never spans two of these."""
+
+    first: int = 1  # step
+    steps: int = 1
+    seconds: float = 0.0
+    cpu: float = 0.0  # seconds for which it ran
+    spent: dict[str, float] = {}  # measured seconds: `loader`, `save`, and `compile` for all but first compilations
+    looks: int = 0  # at its stack, from which the next three are estimated
+    seen: dict[str, float] = {}  # seconds: `wait` for other ranks, `loader`, its `workers`, `save`, and other `work`
+    blocked: float = 0.0  # seconds asleep, other than in a wait for other ranks
+    places: tuple[Place, ...] = ()  # the most frequent
+    recompiles: int = 0  # steps in which a function was compiled again
+    reason: str = ""  # the compiler's, for the latest of those
+    role: str = ""  # the line that began a backward pass
+    pipelined: bool = False  # it sent to or received from a single rank
+    on_device: bool = False  # the CPU runs ahead, so its waits need not be the accelerator's
+    # Of the steps that were timed on the accelerator, by kind: the seconds of the CPU, and those of the accelerator.
+    # For `loader` and `save` the latter are idle. For `lead` they are a whole step, and its part before backward.
+    probed: dict[str, tuple[float, float]] = {}

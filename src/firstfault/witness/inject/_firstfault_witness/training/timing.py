@@ -1,15 +1,180 @@
-"""Finds where the time of a step goes."""
+"""Finds where the time of a step goes, and tells the launcher for one run of whole steps after another.
+
+The training thread only notes its totals as each step ends. The rest is done on the witness's own thread.
+"""
 
 from __future__ import annotations
 
+from _thread import allocate_lock
+from sys import _getframe
+from time import monotonic, thread_time
+
+from _firstfault_witness import identity, link, procfs, stacks, transfers
+from _firstfault_witness.training import clock, compiles, hooks, profiler
+from _firstfault_witness.training.compiles import Recompiled
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import CodeType
     from typing import Any
+
+_SHORTEST, _LONGEST = 0.5, 60.0  # seconds of a window, which grows with the job
+_GROWTH = 32
+_WEIGHT = 1.0  # the most seconds that one look stands for; a longer gap may be a pause of the whole process
+_PLACES = 8
+_KEPT = 512
+
+
+class _Totals:
+    """As a step ended."""
+
+    def __init__(self) -> None:
+        now = clock.state
+        self.step, self.at, self.backwards, self.spent = now.steps, now.ticked_at, now.backwards, now.spent.copy()
+        self.epoch = now.began, now.thread  # totals from different ones cannot be compared
+        self.cpu, self.transfers = thread_time(), transfers.made
+        self.spent["compile"], self.recompiles = Recompiled.seconds, Recompiled.steps
+
+
+class _Looks:
+    def __init__(self) -> None:
+        self.count = 0
+        self.blocked = 0.0
+        self.seconds: dict[tuple[str, profiler.Lines], float] = {}
+
+    def add(self, activity: str, lines: profiler.Lines, seconds: float) -> None:
+        key = activity, lines if len(self.seconds) < _KEPT else ()
+        self.seconds[key] = self.seconds.get(key, 0.0) + seconds
+
+    def take_over(self, other: _Looks) -> None:
+        self.count, self.blocked = self.count + other.count, self.blocked + other.blocked
+        for (activity, lines), seconds in other.seconds.items():
+            self.add(activity, lines, seconds)
+
+
+class _State:
+    def __init__(self) -> None:
+        self.start: _Totals | None = None  # of the window
+        self.latest: _Totals | None = None
+        self.counted: _Totals | None = None  # the latest whose looks are in the window
+        self.window = _Looks()
+        self.step = _Looks()  # the one under way, which may never end: what follows the last step is not training
+        self.began = self.looked_at = 0.0
+        self.native_id = 0
+        self.loop: set[CodeType] = set()
+        self.role = ""
+        self.wants_role = True
+        self.busy = allocate_lock()
+
+
+_state = _State()
 
 
 def watch_torch(torch: Any) -> None:
-    pass
+    compiles.watch_torch()
+    _watch()
 
 
 def watch_paddle(paddle: Any) -> None:
-    pass
+    compiles.watch_paddle()
+    _watch()
+
+
+def _watch() -> None:
+    if hooks.wanted("slow"):
+        clock.at_tick.add(_tick)
+        clock.at_backward.add(_backward)
+        clock.at_glance.add(_glance)
+        clock.at_exit.add(_finish)
+        clock.at_fork.add(_forget)
+
+
+def _tick(_: bool) -> None:
+    before, totals = _state.latest, _Totals()
+    if before is None or before.epoch != totals.epoch:
+        _state.native_id, _state.start = procfs.thread_id(), totals
+        _state.began = _state.looked_at = totals.at
+        _state.window, _state.step = _Looks(), _Looks()
+    _state.latest = totals
+
+
+def _backward(*_: object) -> None:
+    """Ranks that begin their backward pass at different lines have different roles."""
+    if _state.wants_role:
+        _state.wants_role = False
+        places = stacks.of_frame(_getframe())
+        if len(_state.loop) < _KEPT:
+            _state.loop.update([frame.f_code for frame, _ in places])
+        _state.role = "".join([f"{code.co_name}:{line}" for code, line in profiler.lines(places)[-1:]])
+
+
+def _glance() -> None:
+    if _state.latest is None:
+        return
+    now = monotonic()
+    seconds, _state.looked_at = min(now - _state.looked_at, _WEIGHT), now
+    _close(min(max(_SHORTEST, (now - _state.began) / _GROWTH), _LONGEST))
+    seen = profiler.look(clock.state.thread, _state.native_id, _state.loop)
+    if seen is not None:
+        activity, asleep, lines = seen
+        _state.step.add(activity, () if activity == "wait" else lines, seconds)
+        _state.step.count += 1
+        _state.step.blocked += seconds if asleep and activity != "wait" else 0.0
+
+
+def _finish() -> None:
+    _close(0.0)
+
+
+def _close(length: float) -> None:
+    """Ends the window at the latest step, if it is that long by then."""
+    start, end = _state.start, _state.latest
+    if start is None or end is None or not _state.busy.acquire(False):
+        return
+    try:
+        if end is not _state.counted:
+            _state.window.take_over(_state.step)
+            _state.step, _state.counted = _Looks(), end
+        if end.at - start.at > length and start.epoch == end.epoch:
+            looks, _state.window, _state.start = _state.window, _Looks(), end
+            if clock.state.has_optimizer or end.backwards > start.backwards:  # or else it only reads or predicts
+                link.send("timing", _reading(start, end, looks))
+            _state.wants_role = True
+    finally:
+        _state.busy.release()
+
+
+def _reading(start: _Totals, end: _Totals, looks: _Looks) -> dict[str, Any]:
+    spent = {kind: round(seconds - start.spent.get(kind, 0.0), 4) for kind, seconds in end.spent.items()}
+    seen: dict[str, float] = {}
+    for (activity, _), seconds in looks.seconds.items():
+        seen[activity] = round(seen.get(activity, 0.0) + seconds, 4)
+    places = sorted([item for item in looks.seconds.items() if item[0][1]], key=lambda item: -item[1])[:_PLACES]
+    recompiles = end.recompiles - start.recompiles
+    if recompiles:
+        places.append((("compile", Recompiled.lines), spent["compile"]))
+    return {
+        "first": start.step + 1,
+        "steps": end.step - start.step,
+        "seconds": round(end.at - start.at, 4),
+        "cpu": round(end.cpu - start.cpu, 4),
+        "spent": spent,
+        "looks": looks.count,
+        "seen": seen,
+        "blocked": round(looks.blocked, 4),
+        "places": [_place(activity, lines, seconds) for (activity, lines), seconds in places],
+        "recompiles": recompiles,
+        "reason": Recompiled.reason if recompiles else "",
+        "role": _state.role,
+        "pipelined": end.transfers > start.transfers,
+        "on_device": clock.state.on_device or "ccl" in identity.backend(),
+    }
+
+
+def _place(activity: str, lines: profiler.Lines, seconds: float) -> dict[str, Any]:
+    frames = [stacks.place(code.co_filename, line, code.co_name) for code, line in lines]
+    return {"activity": activity, "seconds": round(seconds, 4), "frames": frames}
+
+
+def _forget() -> None:
+    vars(_state).update(vars(_State()))

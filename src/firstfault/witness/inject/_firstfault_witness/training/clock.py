@@ -30,6 +30,7 @@ at_backward = Moment()  # about to begin, with the loss, or None if it is not on
 before_step = Moment()  # with the outermost optimizer, and whether it runs the backward pass itself, in a closure
 after_step = Moment()  # with the outermost optimizer; the clock has not moved yet
 at_tick = Moment()  # a step has ended, and is counted; with whether a scaler kept the optimizer from being called
+at_request = Moment()  # the script begins to wait for a batch
 at_spend = Moment()  # with the kind and the seconds that `spend` has counted
 at_glance = Moment()  # on the witness's own thread, some five times a second. It must not call the framework
 at_exit = Moment()  # the last chance to send a reading; there is none after a kill or a crash
@@ -102,6 +103,7 @@ def batch_requested() -> None:
     if not state.has_optimizer and state.batches and (not state.backwards or state.backwards > state.backwards_at_tick):
         tick()
     state.batches += 1
+    at_request()
     if state.has_optimizer:
         _begin()
 

@@ -17,11 +17,13 @@ class Timing(Reading, frozen=True, kw_only=True):
 
     first: int = 1  # step
     steps: int = 1
+    batches: int = 0
+    workers: int = 0  # of the loader that it trains from
     seconds: float = 0.0
     cpu: float = 0.0  # seconds for which it ran
     spent: dict[str, float] = {}  # measured seconds: `loader`, `save`, and `compile` for all but first compilations
     looks: int = 0  # at its stack, from which the next three are estimated
-    seen: dict[str, float] = {}  # seconds: `wait` for other ranks, `loader`, its `workers`, `save`, and other `work`
+    seen: dict[str, float] = {}  # seconds: `wait` for other ranks, `loader`, `save`, and other `work`
     blocked: float = 0.0  # seconds asleep, other than in a wait for other ranks
     places: tuple[Place, ...] = ()  # the most frequent
     recompiles: int = 0  # steps in which a function was compiled again
@@ -29,6 +31,6 @@ class Timing(Reading, frozen=True, kw_only=True):
     role: str = ""  # the line that began a backward pass
     pipelined: bool = False  # it sent to or received from a single rank
     on_device: bool = False  # the CPU runs ahead, so its waits need not be the accelerator's
-    # Of the steps that were timed on the accelerator, by kind: the seconds of the CPU, and those of the accelerator.
-    # For `loader` and `save` the latter are idle. For `lead` they are a whole step, and its part before backward.
+    # Seconds in the steps that were timed on the accelerator, as a whole and its part. For `loader` and `save`: the
+    # CPU's waits, and the accelerator's idle time in them. For `lead`: the steps, and their part before backward.
     probed: dict[str, tuple[float, float]] = {}

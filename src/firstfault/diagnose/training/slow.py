@@ -24,7 +24,7 @@ from firstfault.events.training import Finding, Reading
 _SHARE = 0.3
 _SECONDS = 3.0
 # A toy model's step is so short that a quick loader is much of it. That matters only once it has added up.
-_SECONDS_A_STEP, _SECONDS_IN_A_TOY = 0.01, 60.0
+_SECONDS_A_STEP, _SECONDS_A_BATCH, _SECONDS_IN_A_TOY = 0.01, 0.003, 60.0
 _RECURS = 3
 _RECOMPILES = 5  # a last short batch, an evaluation and a shape that turns dynamic each take one
 _RECOMPILES_SO_FAR = 16  # torch gives up on a function after 8, and a set of bucket sizes runs out
@@ -36,7 +36,6 @@ _WINDOWS = 256  # of each rank: about two hours
 
 _STRAGGLER = "slow.straggler"
 _IDS = {"loader": "slow.loader", "save": "slow.saving", "compile": "slow.recompiling"}
-_ACTIVITIES = {"loader": ("loader", "workers"), "save": ("save",), "compile": ("compile",)}
 
 Measure = Callable[[Timing], float]
 
@@ -49,6 +48,8 @@ class Span:
         self.ended = ended
         self.seconds = self.total(lambda window: window.seconds)
         self.steps = sum(window.steps for window in windows)
+        self.batches = sum(window.batches for window in windows)
+        self.has_workers = windows[-1].workers > 0
         self.on_device = any(window.on_device for window in windows)
 
     def total(self, measure: Measure) -> float:
@@ -65,8 +66,8 @@ class Span:
         return sum(losses) - excess, max(self.seconds - excess, 1e-9)
 
     def matters(self, lost: float, seconds: float) -> bool:
-        enough = _SECONDS if lost >= _SECONDS_A_STEP * self.steps else _SECONDS_IN_A_TOY
-        return lost >= max(enough, _SHARE * seconds)
+        is_toy = lost < max(_SECONDS_A_STEP * self.steps, _SECONDS_A_BATCH * self.batches)
+        return lost >= max(_SECONDS_IN_A_TOY if is_toy else _SECONDS, _SHARE * seconds)
 
     def lasts(self, measure: Measure) -> bool:
         """It is still there in the later half of the steps, so it is no warm-up; and it is no hiccup just begun."""
@@ -76,23 +77,19 @@ class Span:
         halves = (later,) if self.ended else (earlier, later)
         return all(sum(map(measure, half)) >= _SHARE / 2 * sum(one.seconds for one in half) for half in halves)
 
-    def places(self, *activities: str) -> Counter[tuple[Frame, ...]]:
+    def places(self, activity: str | None = None) -> Counter[tuple[Frame, ...]]:
         """Seconds by the script's innermost line."""
         found: Counter[tuple[Frame, ...]] = Counter()
         for place in (place for window in self.windows for place in window.places):
-            if place.activity in activities or not activities:
+            if activity in (None, place.activity):
                 found[place.frames[-1:]] += place.seconds  # type: ignore[assignment]
         return found
 
     def probed(self, kind: str) -> float | None:
-        """The accelerator's seconds for each of the CPU's."""
-        pairs = [window.probed[kind] for window in self.windows if kind in window.probed]
-        host = sum(pair[0] for pair in pairs)
-        return min(1.0, sum(pair[1] for pair in pairs) / host) if len(pairs) >= _RECURS and host else None
-
-    @cached_property
-    def has_workers(self) -> bool:
-        return self.total(partial(_seen, ("workers",))) > self.total(partial(_seen, ("loader",)))
+        """The part, as a share of the whole."""
+        pairs = [pair for window in self.windows if (pair := window.probed.get(kind)) and pair[0] > 0]
+        wholes, parts = sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
+        return min(1.0, parts / wholes) if len(pairs) >= _RECURS else None
 
     @cached_property
     def waiting(self) -> float:
@@ -193,12 +190,12 @@ def _spent(kind: str, scale: float, window: Timing) -> float:
     return scale * window.spent.get(kind, 0.0)
 
 
-def _seen(activities: Sequence[str], window: Timing) -> float:
-    return min(window.seconds, sum(window.seen.get(activity, 0.0) for activity in activities))
+def _seen(activity: str, window: Timing) -> float:
+    return min(window.seconds, window.seen.get(activity, 0.0))
 
 
 def _waited(window: Timing) -> float:
-    return _seen(("wait",), window)
+    return _seen("wait", window)
 
 
 def _measures(kind: str, span: Span) -> Iterator[tuple[Measure, bool]]:
@@ -208,7 +205,7 @@ def _measures(kind: str, span: Span) -> Iterator[tuple[Measure, bool]]:
             yield partial(_spent, kind, 1.0), True
     elif not span.on_device:
         yield partial(_spent, kind, 1.0), True
-        yield partial(_seen, _ACTIVITIES[kind]), False
+        yield partial(_seen, kind), False
     elif (idle := span.probed(kind)) is not None:
         yield partial(_spent, kind, idle), True
     elif kind == "loader" and span.has_workers:  # if they kept up with the accelerator, their queue would be full
@@ -229,24 +226,25 @@ def _spending(kind: str, spans: Mapping[int, Span]) -> Finding | None:
         return None
     worst = max(losses, key=lambda rank: (losses[rank].measured, losses[rank].share))
     span, loss = spans[worst], losses[worst]
-    measure = partial(_spent, kind, 1.0) if loss.measured else partial(_seen, _ACTIVITIES[kind])
+    measure = partial(_spent, kind, 1.0) if loss.measured else partial(_seen, kind)
     ranks = [rank for rank in sorted(spans) if spans[rank].share(measure) >= span.share(measure) / 2]
     values = _values(span, loss.seconds, loss.share) | {"timed_rank": str(worst)}
     if kind == "compile":
         values["count"] = f"{span.total(lambda window: window.recompiles):.0f}"
         values["reason"] = next((window.reason for window in reversed(span.windows) if window.reason), "")
-    values["workers"] = "yes" if kind == "loader" and span.has_workers else ""
-    values["by_hand"] = "yes" if span.total(partial(_spent, kind, 1.0)) < loss.seconds / 4 else ""
+    elif kind == "loader":
+        by_hand = span.total(partial(_spent, kind, 1.0)) < loss.seconds / 4
+        values["by_hand" if by_hand else "workers" if span.has_workers else "no_workers"] = "yes"
     if span.on_device and loss.measured and kind != "compile":
         values["on_host"] = units.duration(span.total(measure), "en")
     some = len(ranks) < len(spans)
     return Finding(
         id=_IDS[kind],
         confidence="confirmed" if loss.measured else "likely",
-        rank=worst if some and len(ranks) == 1 else None,
+        rank=worst if len(ranks) == 1 else None,
         ranks=tuple(ranks) if some else (),
         values=values,
-        frames=_commonest(span.places(*_ACTIVITIES[kind])),
+        frames=_commonest(span.places(kind)),
     )
 
 

@@ -46,7 +46,7 @@ _wait_calls: dict[tuple[CodeType, int], bool] = {}
 def look(thread: int, native_id: int, loop: Collection[CodeType]) -> tuple[str, bool, Lines] | None:
     """What it does, whether it is asleep, and where. `loop` holds the functions that a backward pass was called from.
 
-    The activity is `wait`, `save`, `loader`, `workers` if it waits for those of a loader, or else `work`.
+    The activity is `wait`, `save`, `loader` or else `work`.
     """
     state = procfs.thread_state(native_id)  # first, since the thread would wait for the GIL while we read its stack
     frames = stacks.thread_frames()
@@ -57,9 +57,8 @@ def look(thread: int, native_id: int, loop: Collection[CodeType]) -> tuple[str, 
     activity = _activity(places, parts, loop)
     if state == b"S" and "save" not in parts and _is_waiting(places, parts):
         activity = "wait"
-    elif activity == "workers":
-        fetching = _paddles_fetcher(frames.values())
-        activity, places = ("loader", places + fetching) if fetching else (activity, places)
+    elif parts[-1] == "loader" and "/paddle/" in places[-1][0].f_code.co_filename:
+        places += _paddles_fetcher(frames.values())
     return activity, state != b"R", lines(places)
 
 
@@ -79,13 +78,10 @@ def _part(code: CodeType) -> str:
 
 
 def _activity(places: stacks.Places, parts: list[str], loop: Collection[CodeType]) -> str:
-    names = [frame.f_code.co_name for frame, _ in places]
     if "loader" in parts:
-        with_workers = {"_get_data", "_shutdown_workers", "_init_workers", "start"}.intersection(names)
-        in_paddle = parts[-1] == "loader" and "/paddle/" in places[-1][0].f_code.co_filename
-        return "workers" if "fetch" not in names and (with_workers or in_paddle) else "loader"
+        return "loader"
     for at, (frame, _) in enumerate(places):
-        if parts[at] in ("save", "writer") and "save" in names[at]:
+        if parts[at] in ("save", "writer") and "save" in frame.f_code.co_name:
             return "save"
         if parts[at] == "model":
             break

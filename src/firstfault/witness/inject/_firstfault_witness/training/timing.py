@@ -10,7 +10,7 @@ from sys import _getframe
 from time import monotonic, thread_time
 
 from _firstfault_witness import identity, link, procfs, stacks, transfers
-from _firstfault_witness.training import clock, compiles, hooks, profiler
+from _firstfault_witness.training import clock, compiles, device_time, hooks, loaders, profiler
 from _firstfault_witness.training.compiles import Recompiled
 
 TYPE_CHECKING = False
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _SHORTEST, _LONGEST = 0.5, 60.0  # seconds of a window, which grows with the job
 _GROWTH = 32
 _WEIGHT = 1.0  # the most seconds that one look stands for; a longer gap may be a pause of the whole process
+_SUSPECT = 0.15  # of the time in waits, above which each step is timed on the GPU
 _PLACES = 8
 _KEPT = 512
 
@@ -33,6 +34,7 @@ class _Totals:
         self.step, self.at, self.backwards, self.spent = now.steps, now.ticked_at, now.backwards, now.spent.copy()
         self.epoch = now.began, now.thread  # totals from different ones cannot be compared
         self.cpu, self.transfers = thread_time(), transfers.made
+        self.batches, self.probed = now.batches, device_time.state.totals
         self.spent["compile"], self.recompiles = Recompiled.seconds, Recompiled.steps
 
 
@@ -72,16 +74,17 @@ _state = _State()
 
 def watch_torch(torch: Any) -> None:
     compiles.watch_torch()
-    _watch()
+    _watch(lambda optimizer: device_time.of_torch(torch, optimizer))
 
 
 def watch_paddle(paddle: Any) -> None:
     compiles.watch_paddle()
-    _watch()
+    _watch(lambda optimizer: device_time.of_paddle(paddle, optimizer))
 
 
-def _watch() -> None:
+def _watch(marker: device_time.Marker) -> None:
     if hooks.wanted("slow"):
+        device_time.watch(marker)
         clock.at_tick.add(_tick)
         clock.at_backward.add(_backward)
         clock.at_glance.add(_glance)
@@ -140,6 +143,9 @@ def _close(length: float) -> None:
             if clock.state.has_optimizer or end.backwards > start.backwards:  # or else it only reads or predicts
                 link.send("timing", _reading(start, end, looks))
             _state.wants_role = True
+            waits = sum(end.spent.values())
+            lately = (waits - sum(start.spent.values())) / (end.at - start.at)
+            device_time.state.eager = max(lately, waits / (end.at - _state.began)) > _SUSPECT
     finally:
         _state.busy.release()
 
@@ -156,6 +162,8 @@ def _reading(start: _Totals, end: _Totals, looks: _Looks) -> dict[str, Any]:
     return {
         "first": start.step + 1,
         "steps": end.step - start.step,
+        "batches": end.batches - start.batches,
+        "workers": getattr(loaders.state.training, "workers", 0),
         "seconds": round(end.at - start.at, 4),
         "cpu": round(end.cpu - start.cpu, 4),
         "spent": spent,
@@ -168,7 +176,12 @@ def _reading(start: _Totals, end: _Totals, looks: _Looks) -> dict[str, Any]:
         "role": _state.role,
         "pipelined": end.transfers > start.transfers,
         "on_device": clock.state.on_device or "ccl" in identity.backend(),
+        "probed": {kind: _growth(start.probed.get(kind, (0.0, 0.0)), pair) for kind, pair in end.probed.items()},
     }
+
+
+def _growth(before: tuple[float, float], after: tuple[float, float]) -> list[float]:
+    return [round(after[0] - before[0], 5), round(after[1] - before[1], 5)]
 
 
 def _place(activity: str, lines: profiler.Lines, seconds: float) -> dict[str, Any]:

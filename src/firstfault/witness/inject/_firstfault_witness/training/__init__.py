@@ -5,7 +5,17 @@ Nothing here changes a result, makes a collective call, waits for an accelerator
 
 from __future__ import annotations
 
-from _firstfault_witness.training import checkpoints, clock, hooks, loaders, timing
+from _firstfault_witness.training import (
+    checkpoints,
+    clock,
+    copies,
+    hooks,
+    inspection,
+    learning,
+    loaders,
+    numerics,
+    timing,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,7 +25,7 @@ if TYPE_CHECKING:
 def watch_torch(torch: Any) -> None:
     from _firstfault_witness.training import torch_hooks
 
-    clock.start()
+    _start()
     for part in (torch_hooks, loaders, checkpoints, timing):
         hooks.guarded(part.watch_torch)(torch)
 
@@ -23,6 +33,18 @@ def watch_torch(torch: Any) -> None:
 def watch_paddle(paddle: Any) -> None:
     from _firstfault_witness.training import paddle_hooks
 
-    clock.start()
+    _start()
     for part in (paddle_hooks, loaders, checkpoints, timing):
         hooks.guarded(part.watch_paddle)(paddle)
+
+
+def _start() -> None:
+    clock.start()
+    if hooks.reads_tensors():
+        numerics.start()
+    if any(map(hooks.wanted, ("numerics", "replicas", "optimizer"))):
+        inspection.start()
+    if hooks.wanted("replicas"):
+        copies.start()
+    if hooks.wanted("optimizer"):
+        learning.start()

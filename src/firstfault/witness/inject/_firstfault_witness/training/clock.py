@@ -26,6 +26,7 @@ _POINTS = 64  # of a curve, for each doubling of the steps
 _UNSENT = 512
 
 # Those with arguments are given the `Framework` first.
+before_backward = Moment()  # before it is counted
 at_backward = Moment()  # about to begin, with the loss, or None if it is not one number
 before_step = Moment()  # with the outermost optimizer, and whether it runs the backward pass itself, in a closure
 after_step = Moment()  # with the outermost optimizer; the clock has not moved yet
@@ -109,6 +110,7 @@ def batch_requested() -> None:
 
 
 def backward_begins(framework: Any, loss: Any) -> None:
+    before_backward(framework)
     if not (state.has_optimizer or state.batches) and state.backwards:
         tick()
     state.backwards += 1

@@ -1,13 +1,113 @@
-"""What the checks need of torch and of Paddle."""
+"""What the checks need of torch and of Paddle. No method waits for a device."""
 
 from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Callable, Iterable
+
+SAMPLE = 32  # values of a tensor, evenly spaced
+
+
+def stride_for(size: int) -> int:
+    """Odd, so that the sample of a matrix does not keep to one column."""
+    return 1 if size <= SAMPLE else (size // SAMPLE - 1) | 1
 
 
 class Framework:
+    # Optimizers and loss scalers.
+
+    def groups(self, optimizer: Any) -> list[list[Any]]:
+        """The parameters of each group. The lists are the optimizer's own."""
+        raise NotImplementedError
+
+    def parameters(self, optimizer: Any) -> list[Any]:
+        return [parameter for group in self.groups(optimizer) for parameter in group]
+
     def rates(self, optimizer: Any) -> list[float | None]:
-        """Of each group of parameters; None where there is none, or reading it would wait for a device."""
+        """Of each group; None where there is none, or it is kept on a device."""
+        raise NotImplementedError
+
+    def overflow(self, optimizer: Any) -> Any:
+        """The tensor by which a loss scaler tells the optimizer to skip this step, if it does."""
+        raise NotImplementedError
+
+    def scale(self, scaler: Any) -> Any:
+        """A tensor, or None if the scaler is not in use."""
+        raise NotImplementedError
+
+    def round_of(self, scaler: Any) -> object:
+        """An object that each `update` replaces."""
+        raise NotImplementedError
+
+    # Modules and their parameters.
+
+    def children(self, module: Any) -> Iterable[tuple[str, Any]]:
+        raise NotImplementedError
+
+    def describe(self, parameter: Any) -> tuple[bool, int, int] | None:
+        """Whether it is meant to learn, its size and its number of dimensions. None for a kind that we do not know."""
+        raise NotImplementedError
+
+    def is_sharded(self, parameter: Any) -> bool:
+        raise NotImplementedError
+
+    def gradient(self, parameter: Any) -> Any:
+        raise NotImplementedError
+
+    def address(self, tensor: Any) -> int:
+        raise NotImplementedError
+
+    def on_gradient(self, parameter: Any, notice: Callable[[Any], None]) -> Callable[[], object] | None:
+        """Give `notice` a list of this rank's own gradient, before any averaging. Returns what undoes that."""
+        raise NotImplementedError
+
+    def has_compiled(self) -> bool:
+        """Whether any model's code has been traced, so that a change to its class could have it traced again."""
+        raise NotImplementedError
+
+    # Data parallelism.
+
+    def world_size(self) -> int:
+        raise NotImplementedError
+
+    def members(self, module: Any) -> list[int] | None:
+        """The global ranks with which this module averages its gradients, if it does."""
+        raise NotImplementedError
+
+    def pass_mark(self, wrapper: Any) -> object:
+        """Changes with each pass whose gradients the wrapper averages."""
+        raise NotImplementedError
+
+    def keeps_copies_equal(self, wrapper: Any) -> bool:
+        raise NotImplementedError
+
+    def is_exempt(self, wrapper: Any, name: str, parameter: Any) -> bool:
+        """Whether the wrapper was told to leave this parameter to each rank."""
+        raise NotImplementedError
+
+    def sync_is_off(self, wrapper: Any) -> bool:
+        """Whether the backward pass that now begins is under `no_sync`."""
+        raise NotImplementedError
+
+    # Reading values.
+
+    def may_read(self) -> bool:
+        """Not while operations are traced, counted or captured in a graph."""
+        raise NotImplementedError
+
+    def sample(self, tensor: Any) -> Any:
+        """A list of floats if it is in host memory; a flat view if it is on a GPU; None if it cannot be read."""
+        raise NotImplementedError
+
+    def place(self, view: Any) -> tuple[object, object]:
+        """Its device and its type of number."""
+        raise NotImplementedError
+
+    def joined(self, views: list[Any]) -> Any:
+        """A copy of views with one place, end to end, as float32."""
+        raise NotImplementedError
+
+    def send_home(self, tensor: Any) -> tuple[Any, Callable[[], bool]]:
+        """Queue a copy to pinned memory. Returns that, and a function that says whether it has arrived."""
         raise NotImplementedError

@@ -19,6 +19,11 @@ def wanted(family: str) -> bool:
     return not role.has_option("no-" + family)
 
 
+def reads_tensors() -> bool:
+    """Under `--training-checks none` only the clock runs."""
+    return any(map(wanted, ("numerics", "replicas", "optimizer", "resume", "sampling")))
+
+
 class Moment:
     """A point in the training loop, with the functions to call there. One that fails is not called again."""
 

@@ -1,53 +1,99 @@
-"""Where Paddle's training loop calls the step clock. Paddle has no hooks for this, so its methods are wrapped."""
+"""Where Paddle's training loop calls the step clock and the checks. It has no hooks, so its methods are wrapped."""
 
 from __future__ import annotations
 
+import sys
+
 from _firstfault_witness.taps import OnLookup, disguise, hide_frame
-from _firstfault_witness.training import clock, hooks
-from _firstfault_witness.training.framework import Framework
+from _firstfault_witness.training import clock, hooks, inspection, models, numerics
+from _firstfault_witness.training.paddle_framework import Paddle
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Callable
 
 
-class Paddle(Framework):
-    def rates(self, optimizer: Any) -> list[float | None]:
-        return [float(optimizer.get_lr())]
+class _Steps:
+    """One optimizer's step may call its base class's, or another's. Only the outermost counts."""
 
+    def __init__(self, paddle: Any, framework: Paddle) -> None:
+        self._framework = framework
+        self._is_eager = paddle.in_dynamic_mode
+        self._depth = 0
+        self._ended = hooks.guarded(clock.step_ended)
+        self._wrappers: set[object] = set()
 
-_framework = Paddle()
-_depth = 0
-_ended = hooks.guarded(clock.step_ended)
+    def optimizer_made(self, optimizer: Any) -> None:
+        if not self._is_eager():  # a static graph steps inside the executor
+            return
+        models.use(self._framework)
+        clock.optimizer_made()
+        inspection.optimizer_made(optimizer)
+        for name in ("step", "minimize"):
+            # In the class that defines it, so that the script can still replace it there.
+            owner = next(cls for cls in type(optimizer).__mro__ if name in vars(cls))
+            if vars(owner)[name] not in self._wrappers and type(vars(owner)[name]).__name__ == "function":
+                setattr(owner, name, self._counting(name, vars(owner)[name]))
+
+    def _counting(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        def method(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+            counts = not self._depth and self._is_eager()
+            if counts:
+                clock.before_step(self._framework, optimizer, name == "step" and bool(arguments or keywords))
+            self._depth += 1
+            try:
+                result = original(optimizer, *arguments, **keywords)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            finally:
+                self._depth -= 1
+            if counts:
+                self._ended(self._framework, optimizer)
+            return result
+
+        disguise(method, original, name)
+        self._wrappers.add(method)
+        return method
+
+    def backward(self, output: Any) -> None:
+        if self._is_eager():
+            facts = self._framework.describe(output)
+            clock.backward_begins(self._framework, output if facts and facts[1] == 1 else None)
 
 
 def watch_paddle(paddle: Any) -> None:
-    OnLookup(paddle.optimizer.Optimizer, "_create_multi_tensor_dict", hooks.guarded(_made))
-    OnLookup(paddle.Tensor, "backward", hooks.guarded(lambda loss: clock.backward_begins(_framework, None)))
+    core = sys.modules.get("paddle.base.core") or sys.modules["paddle.fluid.core"]
+    framework = Paddle(paddle, core)
+    steps = _Steps(paddle, framework)
+    OnLookup(paddle.optimizer.Optimizer, "_create_multi_tensor_dict", hooks.guarded(steps.optimizer_made))
+    OnLookup(paddle.Tensor, "backward", hooks.guarded(steps.backward))
+    OnLookup(paddle.amp.AmpScaler, "__init__", hooks.guarded(numerics.scaler_made))
+    if hooks.reads_tensors():
+        _watch_models(paddle, core, framework)
 
 
-def _made(optimizer: Any) -> None:
-    clock.optimizer_made()
-    original = type(optimizer).step
-    if hasattr(original, "_ours"):
-        return
+def _watch_models(paddle: Any, core: Any, framework: Paddle) -> None:
+    OnLookup(paddle.nn.Layer, "__init__", models.module_made)
+    OnLookup(paddle.nn.Layer, "__setstate__", models.module_made)
+    OnLookup(paddle.DataParallel, "init_reducer", hooks.guarded(lambda made: models.wrapper_made(framework, made)))
+    OnLookup(paddle.io.DistributedBatchSampler, "__init__", models.sampler_made)
 
-    def step(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        global _depth
-        if not _depth:
-            clock.before_step(_framework, self, False)
-        _depth += 1
+    def will_sync(reducer: object) -> None:
+        for wrapper, _ in models.wrappers():
+            if vars(wrapper).get("_reducer") is reducer:
+                passes = framework.passes.setdefault(wrapper)
+                passes["count"] = passes.get("count", 0) + 1
+
+    original, notice = core.EagerReducer.prepare_for_backward, hooks.guarded(will_sync)
+
+    def prepare(reducer: Any, *arguments: Any, **keywords: Any) -> Any:
+        notice(reducer)
         try:
-            result = original(self, *arguments, **keywords)
+            return original(reducer, *arguments, **keywords)
         except BaseException as error:
             hide_frame(error)
             raise
-        finally:
-            _depth -= 1
-        if not _depth:
-            _ended(_framework, self)
-        return result
 
-    disguise(step, original, "step")
-    vars(step).update(_ours=True)
-    type(optimizer).step = step
+    disguise(prepare, original, "prepare_for_backward")
+    core.EagerReducer.prepare_for_backward = prepare

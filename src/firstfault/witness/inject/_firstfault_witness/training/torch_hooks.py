@@ -1,4 +1,4 @@
-"""Where torch's training loop calls the step clock."""
+"""Where torch's training loop calls the step clock and the checks."""
 
 from __future__ import annotations
 
@@ -6,29 +6,76 @@ import sys
 from sys import _getframe
 
 from _firstfault_witness.taps import OnLookup, disguise, hide_frame, keep_from_compiler
-from _firstfault_witness.training import clock, hooks
-from _firstfault_witness.training.framework import Framework
+from _firstfault_witness.training import clock, hooks, inspection, models, numerics
+from _firstfault_witness.training.torch_framework import Torch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any
 
 
-class Torch(Framework):
-    def rates(self, optimizer: Any) -> list[float | None]:
-        return [group["lr"] if isinstance(group.get("lr"), float) else None for group in optimizer.param_groups]
+class _Steps:
+    """An optimizer may step another inside its own step, as ZeRO does. Only the outermost counts."""
+
+    def __init__(self, torch: Any, framework: Torch) -> None:
+        self._framework = framework
+        self._task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
+        self._depth = 0
+
+    def before(self, optimizer: Any, arguments: Any, keywords: Any) -> None:
+        if self._depth:  # or else an earlier step has raised
+            self._depth = _steps_under_way() - 1
+        self._depth += 1
+        if self._depth == 1 and self._task() == -1:  # in a backward pass, the weights are only partly updated
+            closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
+            clock.before_step(self._framework, optimizer, callable(closure))
+
+    def after(self, optimizer: Any, *_: object) -> None:
+        self._depth = max(0, self._depth - 1)
+        if not self._depth:
+            clock.step_ended(self._framework, optimizer)
+
+    def backward(self, outputs: Any) -> None:
+        if self._task() != -1:  # activation checkpointing runs one backward pass inside another
+            return
+        facts = self._framework.describe(outputs[0]) if len(outputs) == 1 else None
+        clock.backward_begins(self._framework, outputs[0] if facts and facts[1] == 1 else None)
 
 
-_framework = Torch()
-_depth = 0
+def _steps_under_way() -> int:
+    frame: FrameType | None = _getframe()
+    count = 0
+    while frame is not None:
+        count += "profile_name" in frame.f_code.co_varnames and frame.f_code.co_filename.endswith("optimizer.py")
+        frame = frame.f_back
+    return max(1, count)
 
 
 def watch_torch(torch: Any) -> None:
-    optimizers = sys.modules["torch.optim.optimizer"]
-    optimizers.register_optimizer_step_pre_hook(hooks.outside_compiler(_before))
-    optimizers.register_optimizer_step_post_hook(hooks.outside_compiler(_after))
-    OnLookup(optimizers.Optimizer, "_patch_step_function", hooks.outside_compiler(lambda _: clock.optimizer_made()))
-    original, notice = torch.autograd._make_grads, hooks.outside_compiler(_backward)
+    framework, optimizers = Torch(torch), sys.modules["torch.optim.optimizer"]
+    steps = _Steps(torch, framework)
+    _watch_backward(torch.autograd, hooks.outside_compiler(steps.backward))
+    if not hasattr(optimizers, "register_optimizer_step_pre_hook"):  # before torch 2, batches are counted
+        return
+
+    def optimizer_made(optimizer: Any) -> None:
+        models.use(framework)
+        clock.optimizer_made()
+        inspection.optimizer_made(optimizer)
+
+    optimizers.register_optimizer_step_pre_hook(hooks.outside_compiler(steps.before))
+    optimizers.register_optimizer_step_post_hook(hooks.outside_compiler(steps.after))
+    OnLookup(optimizers.Optimizer, "_patch_step_function", hooks.outside_compiler(optimizer_made))
+    scalers = sys.modules.get("torch.amp.grad_scaler") or sys.modules["torch.cuda.amp.grad_scaler"]
+    OnLookup(scalers.GradScaler, "_lazy_init_scale_growth_tracker", hooks.outside_compiler(numerics.scaler_made))
+    if hooks.reads_tensors():
+        _watch_models(torch, framework)
+
+
+def _watch_backward(autograd: Any, notice: Any) -> None:
+    """This small function has returned when the backward pass begins, so no frame of ours is on its stack."""
+    original = autograd._make_grads
 
     def make_grads(*arguments: Any, **keywords: Any) -> Any:
         try:
@@ -42,22 +89,22 @@ def watch_torch(torch: Any) -> None:
 
     disguise(make_grads, original, "_make_grads")
     keep_from_compiler(make_grads)
-    torch.autograd._make_grads = make_grads
+    autograd._make_grads = make_grads
 
 
-def _backward(outputs: Any) -> None:
-    clock.backward_begins(_framework, None)
+def _watch_models(torch: Any, framework: Torch) -> None:
+    """Unlike global forward hooks, these are not met in compiled code unless it builds a module."""
+    modules = torch.nn.modules.module
+    compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._utils.is_compiling
 
+    def registered(module: Any, name: str, value: Any) -> None:
+        if not compiling():
+            models.module_made(module)
 
-def _before(optimizer: Any, arguments: Any, keywords: Any) -> None:
-    global _depth
-    _depth += 1
-    if _depth == 1:
-        clock.before_step(_framework, optimizer, False)
-
-
-def _after(optimizer: Any, *_: object) -> None:
-    global _depth
-    _depth -= 1
-    if not _depth:
-        clock.step_ended(_framework, optimizer)
+    modules.register_module_module_registration_hook(registered)
+    modules.register_module_parameter_registration_hook(registered)
+    OnLookup(modules.Module, "__setstate__", models.module_made)  # a copy, or a model that is loaded whole
+    keep_from_compiler(registered, models.module_made)
+    wrapper = torch.nn.parallel.DistributedDataParallel
+    OnLookup(wrapper, "_ddp_init_helper", hooks.guarded(lambda made: models.wrapper_made(framework, made)))
+    OnLookup(torch.utils.data.DistributedSampler, "__init__", models.sampler_made)

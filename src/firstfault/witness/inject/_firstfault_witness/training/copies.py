@@ -1,0 +1,146 @@
+"""Digests of the weights that data-parallel ranks should hold alike. The launcher compares them."""
+
+from __future__ import annotations
+
+from _functools import partial  # type: ignore[import-not-found]
+from binascii import crc32
+from collections import deque
+from math import isfinite
+
+from _firstfault_witness import link
+from _firstfault_witness.training import clock, inspection, models, numerics, readback
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from _firstfault_witness.training.framework import Framework
+    from _firstfault_witness.training.inspection import Followed, Inspection, Item
+    from _firstfault_witness.training.readback import Values
+
+_NAMED = 3  # the first inspections of a model carry its names
+_TRAIL = 160  # more steps than lie between two inspections
+_LONGEST_NAME = 120
+
+
+class _Notes:
+    def __init__(self) -> None:
+        self.trail: deque[tuple[int, int]] = deque(maxlen=_TRAIL)  # the sentinel's digest before each step
+        self.compared = self.unwrapped = False
+        self.left: float | None = None  # the sentinel's digest after the latest step
+        self.touched = False  # the script has changed it between two steps
+        self.marks: dict[int, object] = {}  # of each wrapper, when the latest step ended
+        self.models: dict[str, tuple[str, int]] = {}  # the key that each is known by, and how often it has been sent
+
+
+_keys: dict[str, int] = {}  # how many optimizers have trained a model with these names
+
+
+def start() -> None:
+    inspection.inspecting.add(_inspecting)
+    inspection.step_begins.add(_step_begins)
+    inspection.step_ends.add(_step_ends)
+    clock.at_backward.add(_backward)
+
+
+def _backward(framework: Framework, _: object) -> None:
+    for wrapper, known in models.wrappers():
+        known.unsynced = framework.sync_is_off(wrapper)
+
+
+def _step_begins(framework: Framework, followed: Followed, optimizer: Any) -> None:
+    """Local SGD averages between two steps, so only here can its copies be seen to meet."""
+    notes = followed.notes.get("copies")
+    if notes is not None and notes.compared:
+        readback.read(framework, [followed.sentinel_of(framework, optimizer)], partial(_found, notes, followed.count))
+
+
+def _found(notes: _Notes, count: int, values: Values) -> None:
+    digest = inspection.digest(values[0])
+    if digest is not None and isfinite(digest):
+        notes.trail.append((count, hash(digest) & 0xFFFFFFFF))
+        notes.touched |= notes.left not in (None, digest)
+    notes.left = None
+
+
+def _step_ends(framework: Framework, followed: Followed, optimizer: Any) -> None:
+    notes = followed.notes.get("copies")
+    if notes is None or not notes.compared:
+        return
+    if followed.is_due(followed.count + 1):
+        notes.marks = {known.number: framework.pass_mark(wrapper) for wrapper, known in models.wrappers()}
+    if notes.unwrapped and not notes.touched:
+        readback.read(framework, [followed.sentinel_of(framework, optimizer)], partial(_left, notes))
+
+
+def _left(notes: _Notes, values: Values) -> None:
+    notes.left = inspection.digest(values[0])
+
+
+def _inspecting(framework: Framework, seen: Inspection) -> None:
+    if framework.world_size() < 2:
+        return
+    notes = seen.followed.notes.setdefault("copies", _Notes())
+    parts: dict[int, list[Item]] = {}
+    for item in seen.held:
+        if item.member is not None and item.trainable and item.size:
+            parts.setdefault(id(item.member.wrapper), []).append(item)
+    readings = [_describe(framework, seen, notes, items) for items in parts.values()]
+    notes.compared = any(readings)
+    notes.unwrapped = any(reading and not reading[0]["wrapped"] for reading in readings)
+    if notes.compared:
+        seen.when_read.add(partial(_send, seen, notes, [reading for reading in readings if reading]))
+
+
+def _describe(
+    framework: Framework, seen: Inspection, notes: _Notes, items: list[Item]
+) -> tuple[dict[str, Any], list[Item]] | None:
+    wrapper = items[0].member.wrapper
+    fields: dict[str, Any]
+    if wrapper is None:
+        # Beside a wrapper, or sharded, such weights are meant to differ: experts, or a classifier split by rank.
+        if models.wrappers() or not seen.complete or any(framework.is_sharded(item.tensor) for item in items):
+            return None
+        fields = {
+            "wrapped": False,
+            "size": framework.world_size(),
+            "sharded_data": models.has_distributed_sampler() and numerics.latest_loss() is not None,
+        }
+        group = "world"
+    else:
+        members, known = framework.members(wrapper) or [], models.known_of(wrapper)
+        items = [item for item in items if not framework.is_exempt(wrapper, item.member.within, item.tensor)]
+        if len(members) < 2 or not items or not framework.keeps_copies_equal(wrapper):
+            return None
+        fields = {
+            "wrapped": True,
+            "size": len(members),
+            "synced": framework.pass_mark(wrapper) != notes.marks.get(known.number, ()),
+            "no_sync": known.unsynced,
+            "outside": [at for at, item in enumerate(items) if item.key not in known.trainable],
+        }
+        group = f"{crc32(repr(members).encode()):x}"
+    names = [item.name[-_LONGEST_NAME:] for item in items]
+    signature = "{}-{:x}".format(group, crc32("\n".join(names).encode("utf-8", "replace")))
+    twin = signature if wrapper is None else f"{signature}/{models.known_of(wrapper).number}"
+    if twin not in notes.models:
+        _keys[signature] = _keys.get(signature, 0) + 1
+        notes.models[twin] = f"{signature}-{_keys[signature]}", 0
+    key, sent = notes.models[twin]
+    notes.models[twin] = key, sent + 1
+    return {**fields, "model": key, "names": names if sent < _NAMED else []}, items
+
+
+def _send(seen: Inspection, notes: _Notes, readings: list[tuple[dict[str, Any], list[Item]]]) -> None:
+    trail, sentinel = list(notes.trail), seen.followed.sentinel
+    notes.trail.clear()
+    for fields, items in readings:
+        weights, gradient = [item.weight or 0.0 for item in items], sum([item.gradient or 0.0 for item in items])
+        if not isfinite(sum(weights)):
+            continue
+        place = next((at for at, item in enumerate(items) if sentinel and item.key == sentinel[2]), None)
+        fields.update(count=seen.count, step=seen.step, frames=seen.frames, weights=weights, touched=notes.touched)
+        fields.update(
+            gradient=gradient if isfinite(gradient) else None, sentinel=place, trail=[] if place is None else trail
+        )
+        link.send("copies", {**fields, "rates": sorted({item.rate for item in items if item.rate is not None})[-8:]})

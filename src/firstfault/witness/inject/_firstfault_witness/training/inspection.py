@@ -1,0 +1,202 @@
+"""Follows each optimizer: one of its parameters at every step, and all of them at a few.
+
+The steps of inspection depend only on the count and the number of tensors, so data-parallel ranks choose the same.
+"""
+
+from __future__ import annotations
+
+from _functools import partial  # type: ignore[import-not-found]
+from _operator import mul
+from _weakref import ref
+
+from _firstfault_witness.training import clock, hooks, models, readback
+from _firstfault_witness.training.framework import SAMPLE
+from _firstfault_witness.training.hooks import Moment
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from _firstfault_witness.training.framework import Framework
+    from _firstfault_witness.training.readback import Values
+
+_MOST_FOLLOWED = 6  # optimizers; some scripts have one for each parameter
+_MOST_READ = 1024  # tensors in one inspection
+_FEW, _SEVERAL = 32, 128  # tensors
+_FACTORS = [1 + (index * 0.6180339887) % 1 for index in range(SAMPLE)]  # unequal, so that changes do not cancel
+
+
+class Item:
+    """One parameter in one inspection. `member` is there only until the values are asked for."""
+
+    __slots__ = (
+        "dimensions",
+        "gradient",
+        "has_gradient",
+        "key",
+        "member",
+        "name",
+        "rate",
+        "size",
+        "tensor",
+        "trainable",
+        "weight",
+    )
+
+    def __init__(self, tensor: Any, facts: tuple[bool, int, int], member: Any, name: str, rate: float | None) -> None:
+        self.tensor, self.member, self.key, self.name, self.rate = tensor, member, id(tensor), name, rate
+        self.trainable, self.size, self.dimensions = facts
+        self.has_gradient = False
+        self.weight: float | None = None  # a digest, as is the next; not finite if any value is not
+        self.gradient: float | None = None  # 0 if all its values are
+
+
+class Inspection:
+    def __init__(self, followed: Followed, census: dict[int, models.Member]) -> None:
+        self.followed = followed
+        self.count = followed.count
+        self.step = clock.state.steps + 1
+        self.frames = hooks.here()
+        self.census = census
+        self.rates: list[float | None] = []
+        self.held: list[Item] = []
+        self.others: list[Item] = []  # that a check has added, to have them read too
+        self.complete = True  # no parameter of the optimizer is of a kind that cannot be read
+        self.when_read = Moment()
+
+
+class Followed:
+    """An optimizer. The checks keep what they learn of it in `notes`."""
+
+    def __init__(self, optimizer: Any, number: int) -> None:
+        self.optimizer = ref(optimizer, partial(_optimizers.pop, id(optimizer)))
+        self.number = number
+        self.kind = type(optimizer).__name__
+        self.count = 0  # of the steps that it has begun
+        self.active = False
+        self.tensors = 0
+        self.sentinel: tuple[int, int, int] | None = None  # the parameter's group, place and id
+        self.closure = False
+        self.notes: dict[str, Any] = {}
+
+    def is_due(self, count: int) -> bool:
+        if self.tensors <= _FEW:
+            gap = min(32, 1 << max(0, count.bit_length() - 3))
+        elif self.tensors <= _SEVERAL:
+            gap = min(64, 1 << count.bit_length() - 1)
+        else:
+            return count in (1, 4, 16, 64) or count % 128 == 0
+        return count % gap == 0
+
+    def sentinel_of(self, framework: Framework, optimizer: Any) -> Any:
+        if self.sentinel is None:
+            return None
+        group, place, key = self.sentinel
+        groups = framework.groups(optimizer)
+        found = groups[group][place] if group < len(groups) and place < len(groups[group]) else None
+        return found if id(found) == key else None
+
+
+# Each is given the framework first.
+inspecting = Moment()  # with the `Inspection`, before its values are asked for
+step_begins = Moment()  # with the `Followed` and the optimizer, as is the next
+step_ends = Moment()
+
+_optimizers: dict[int, Followed] = {}
+
+
+class _State:
+    made = 0
+
+
+def start() -> None:
+    clock.before_step.add(_before)
+    clock.after_step.add(_after)
+
+
+def optimizer_made(optimizer: Any) -> Followed:
+    if id(optimizer) not in _optimizers:
+        _State.made += 1
+        _optimizers[id(optimizer)] = Followed(optimizer, _State.made)
+    return _optimizers[id(optimizer)]
+
+
+def optimizers() -> list[tuple[Followed, Any]]:
+    alive = ((followed, followed.optimizer()) for followed in list(_optimizers.values()))
+    return [(followed, optimizer) for followed, optimizer in alive if optimizer is not None]
+
+
+def digest(values: list[float] | None) -> float | None:
+    """One number that moves with the values, so that two ranks' digests also tell how far apart they are."""
+    return None if values is None else float(sum(map(mul, values, _FACTORS)))
+
+
+def spread(items: list[Any], most: int) -> list[Any]:
+    """Evenly, with the first and the last."""
+    return items if len(items) <= most else [items[at * (len(items) - 1) // (most - 1)] for at in range(most)]
+
+
+def _before(framework: Framework, optimizer: Any, closure: bool) -> None:
+    followed = optimizer_made(optimizer)
+    followed.count += 1
+    followed.closure = closure
+    if followed.count == 1:
+        followed.active = len(_optimizers) < 64 and sum(one.active for one in _optimizers.values()) < _MOST_FOLLOWED
+    if followed.active:
+        if not closure and followed.is_due(followed.count):
+            inspect(framework, followed, optimizer)
+        step_begins(framework, followed, optimizer)
+
+
+def _after(framework: Framework, optimizer: Any) -> None:
+    followed = _optimizers.get(id(optimizer))
+    if followed is not None and followed.active:
+        if followed.closure and followed.is_due(followed.count):
+            inspect(framework, followed, optimizer)
+        step_ends(framework, followed, optimizer)
+
+
+def inspect(framework: Framework, followed: Followed, optimizer: Any) -> None:
+    if not framework.may_read():
+        return
+    inspection = Inspection(followed, models.census(framework))
+    inspection.rates = framework.rates(optimizer)
+    places = [
+        (group, place, tensor)
+        for group, tensors in enumerate(framework.groups(optimizer))
+        for place, tensor in enumerate(tensors)
+    ]
+    followed.tensors = len(places)
+    sentinel, is_vector = None, False
+    for group, place, tensor in spread(places, _MOST_READ):
+        facts, member = framework.describe(tensor), inspection.census.get(id(tensor))
+        if facts is None:
+            inspection.complete = False
+            continue
+        name = member.name if member else f"param_groups[{group}][{place}]"
+        item = Item(tensor, facts, member, name, inspection.rates[group])
+        item.has_gradient = item.trainable and framework.gradient(tensor) is not None
+        inspection.held.append(item)
+        # The earliest bias or norm: its gradient is dense, and a NaN from any later layer flows into it.
+        if item.has_gradient and item.size and not is_vector and (sentinel is None or item.dimensions == 1):
+            sentinel, is_vector = (group, place, item.key), item.dimensions == 1
+    if followed.sentinel_of(framework, optimizer) is None:
+        followed.sentinel = sentinel
+    inspecting(framework, inspection)
+    items = inspection.held + inspection.others
+    tensors = [item.tensor if item.trainable else None for item in items]
+    gradients = [framework.gradient(item.tensor) if item.has_gradient else None for item in inspection.held]
+    inspection.census = {}
+    for item in items:
+        item.tensor = item.member = None
+    readback.read(framework, tensors + gradients, partial(_read, inspection))
+
+
+def _read(inspection: Inspection, values: Values) -> None:
+    items = inspection.held + inspection.others
+    for item, weights in zip(items, values):
+        item.weight = digest(weights)
+    for item, gradients in zip(inspection.held, values[len(items) :]):
+        item.gradient = digest(gradients)
+    when_read, inspection.when_read = inspection.when_read, Moment()  # whose actions refer back to the inspection
+    when_read()

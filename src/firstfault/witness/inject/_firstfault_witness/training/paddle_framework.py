@@ -1,0 +1,144 @@
+"""Paddle, as the checks see it."""
+
+from __future__ import annotations
+
+import sys
+
+from _firstfault_witness.taps import PerObject
+from _firstfault_witness.training.framework import SAMPLE, Framework, stride_for
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, Iterable
+
+_COPIED_WHOLE = 4096  # values; for fewer, that is quicker than a view
+_SOT_CACHE = "paddle.jit.sot.opcode_translator.executor.executor_cache"
+
+
+class Paddle(Framework):
+    def __init__(self, paddle: Any, core: Any) -> None:
+        self._paddle = paddle
+        self._capturing = getattr(core, "is_cuda_graph_capturing", bool)
+        self._native = {paddle.float32, paddle.float64, paddle.float16, paddle.bool}  # numpy has these too
+        self._flags = core.globals()
+        self.passes = PerObject()  # of each reducer
+
+    def groups(self, optimizer: Any) -> list[list[Any]]:
+        groups = optimizer._param_groups or []
+        return [group["params"] for group in groups] if groups and isinstance(groups[0], dict) else [groups]
+
+    def rates(self, optimizer: Any) -> list[float | None]:
+        """A group's own rate is a factor."""
+        rate, groups = optimizer._learning_rate, optimizer._param_groups or []
+        rate = getattr(rate, "last_lr", rate)
+        factors = (
+            [group.get("learning_rate", 1.0) for group in groups] if groups and isinstance(groups[0], dict) else [1.0]
+        )
+        return [
+            float(rate * one) if isinstance(rate, (int, float)) and isinstance(one, (int, float)) else None
+            for one in factors
+        ]
+
+    def overflow(self, optimizer: Any) -> Any:
+        flag = getattr(optimizer, "_auxiliary_vars", {}).get("found_inf")
+        return flag if isinstance(flag, self._paddle.Tensor) else None
+
+    def scale(self, scaler: Any) -> Any:
+        return scaler._scale if vars(scaler).get("_enable") else None
+
+    def round_of(self, scaler: Any) -> object:
+        return None  # it calls the optimizer even for a step that is to be skipped
+
+    def children(self, module: Any) -> Iterable[tuple[str, Any]]:
+        return vars(module).get("_sub_layers", {}).items()  # type: ignore[no-any-return]
+
+    def _is_plain(self, tensor: Any) -> bool:
+        return isinstance(tensor, self._paddle.Tensor) and tensor.is_dense() and tensor._is_initialized()
+
+    def describe(self, parameter: Any) -> tuple[bool, int, int] | None:
+        if not self._is_plain(parameter):
+            return None
+        frozen = parameter.stop_gradient or getattr(parameter, "optimize_attr", {}).get("learning_rate") == 0
+        return not frozen, parameter._numel(), parameter.ndim
+
+    def is_sharded(self, parameter: Any) -> bool:
+        return bool(getattr(parameter, "is_distributed", False))
+
+    def gradient(self, parameter: Any) -> Any:
+        main = vars(parameter).get("main_grad") if hasattr(parameter, "__dict__") else None
+        return parameter._grad_ivar() if main is None else main
+
+    def address(self, tensor: Any) -> int:
+        return int(tensor.data_ptr()) if self._is_plain(tensor) else 0
+
+    def on_gradient(self, parameter: Any, notice: Callable[[Any], None]) -> Callable[[], object] | None:
+        return parameter.register_hook(lambda gradient: notice([gradient])).remove  # type: ignore[no-any-return]
+
+    def has_compiled(self) -> bool:
+        cache = getattr(sys.modules.get(_SOT_CACHE), "OpcodeExecutorCache", None)
+        return cache is not None and bool(cache().cache)
+
+    def world_size(self) -> int:
+        distributed = self._paddle.distributed
+        return int(distributed.get_world_size()) if distributed.is_initialized() else 1
+
+    def members(self, module: Any) -> list[int] | None:
+        if isinstance(module, self._paddle.DataParallel):
+            group = vars(module).get("group")
+        else:  # fleet's wrappers for tensor and pipeline parallelism
+            hybrid = vars(module).get("_hcg")
+            group = None if hybrid is None else hybrid.get_data_parallel_group()
+        return None if group is None else [int(rank) for rank in group.ranks]
+
+    def pass_mark(self, wrapper: Any) -> object:
+        return self.passes.get(wrapper).get("count")
+
+    def keeps_copies_equal(self, wrapper: Any) -> bool:
+        return True
+
+    def is_exempt(self, wrapper: Any, name: str, parameter: Any) -> bool:
+        return bool(getattr(parameter, "no_sync", False))
+
+    def sync_is_off(self, wrapper: Any) -> bool:
+        return not vars(wrapper).get("grad_need_sync", True)
+
+    def may_read(self) -> bool:
+        return bool(self._paddle.in_dynamic_mode()) and not self._capturing()
+
+    def sample(self, tensor: Any) -> Any:
+        paddle = self._paddle
+        if not self._is_plain(tensor) or not (tensor.dtype in self._native or tensor.dtype == paddle.bfloat16):
+            return None
+        size, on_host = tensor._numel(), self.on_host(tensor)
+        if not size or not (on_host or self._has_views(tensor)) or not tensor.is_contiguous():
+            return None
+        stride = stride_for(size)
+        if on_host and size <= _COPIED_WHOLE and tensor.dtype in self._native:
+            return tensor.numpy().ravel()[: SAMPLE * stride : stride].tolist()
+        view = tensor.detach().reshape([-1])[: SAMPLE * stride : stride]
+        return self.joined([view]).numpy().tolist() if on_host else view
+
+    def _has_views(self, tensor: Any) -> bool:
+        """Without them, taking a sample would copy the whole tensor."""
+        return bool(
+            tensor.place.is_gpu_place()
+            and "FLAGS_use_stride_kernel" in self._flags
+            and self._flags["FLAGS_use_stride_kernel"]
+        )
+
+    def on_host(self, tensor: Any) -> bool:
+        return bool(tensor.place.is_cpu_place())
+
+    def place(self, view: Any) -> tuple[object, object]:
+        return str(view.place), view.dtype
+
+    def joined(self, views: list[Any]) -> Any:
+        paddle = self._paddle
+        whole = paddle._C_ops.concat(views, 0)
+        return whole if whole.dtype == paddle.float32 else whole.astype(paddle.float32)
+
+    def send_home(self, tensor: Any) -> tuple[Any, Callable[[], bool]]:
+        paddle = self._paddle
+        parcel, event = tensor._copy_to(paddle.CUDAPinnedPlace(), False), paddle.device.Event()
+        event.record()
+        return parcel, event.query

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import Struct, structs
 
 from firstfault import catalogue
-from firstfault.diagnose import jobs
+from firstfault.diagnose import findings, jobs
 from firstfault.diagnose.judge import judge
 from firstfault.diagnose.restarts import Failure
 from firstfault.diagnose.scene import Scene
@@ -16,11 +16,12 @@ from firstfault.errors import InputError, UsageError
 from firstfault.events.base import Event
 from firstfault.events.job import Output
 from firstfault.events.logged import Setting
+from firstfault.events.training import Finding
 from firstfault.inputs.jobs import Job, find_jobs
 from firstfault.language import Lang, default_lang, tr
 from firstfault.logs import reader
 from firstfault.record import reading
-from firstfault.verdict import Verdict
+from firstfault.verdict import Cause, Verdict
 
 
 class Inquiry(Struct, frozen=True):
@@ -114,6 +115,12 @@ def conclude(events: Iterable[Event], lang: Lang, causes: Sequence[str] = ()) ->
     """The verdict on a run's own events."""
     known = catalogue.load(causes)
     return judge(list(with_output_read(events, known.triggers)), known, lang)
+
+
+def finding_in(events: Iterable[Event], finding: Finding, lang: Lang, causes: Sequence[str] = ()) -> Cause:
+    """In words that fit the job whose events these are, as its verdict will have it."""
+    known = catalogue.load(causes)
+    return findings.worded(finding, Scene(with_output_read(events, known.triggers)), known, lang)
 
 
 def failure_of(events: Iterable[Event], lang: Lang, causes: Sequence[str] = ()) -> Failure:

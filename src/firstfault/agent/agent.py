@@ -30,6 +30,7 @@ from firstfault.agent.workers.api import Workers
 from firstfault.cluster.api import Coordinator
 from firstfault.cluster.messages import Decision, Node
 from firstfault.events.base import Event
+from firstfault.events.training import Finding
 from firstfault.host.processes import session_of
 from firstfault.language import tr
 from firstfault.process.handle import ProcessHandle
@@ -39,6 +40,7 @@ from firstfault.rendezvous.api import NotNeeded, RendezvousError, RendezvousHand
 _COLLECTING = 20.0  # enough for NCCL to finish its dumps
 _COLLECTING_WHEN_TOLD = 1.0  # the rest of a scheduler's grace period is the job's
 _LAST_READINGS = 3.0
+_LAST_FINDINGS = 40.0  # the training monitor needs that long only if its machine is overloaded, or its job is huge
 _FAILING_TOO, _EXITING = 0.5, 3.0  # for ranks here to fail by themselves after a peer, so that the verdict has them
 _POLL = 0.05
 
@@ -134,7 +136,16 @@ class Agent:
     def _under_way(self, group: WorkerGroup) -> None:
         group.coordinator = self._coordinator
         group.report_early, group.end_lingering = partial(self._report_early, group), self._workers.stop_lingering
+        group.end_on_finding = partial(self._end_on_finding, group)
         group.monitors.start(self._rendezvous.parameters)
+
+    def _end_on_finding(self, group: WorkerGroup, finding: Finding) -> None:
+        """Under `watch`, the command may have started its next ranks by the time that the last ones are examined."""
+        if group is not self._group:
+            if group.reason:
+                return
+            self._group.record(finding)
+        self._group.must_stop_on(finding)
 
     def _run(self) -> State:
         self._context.wait_until(self._has_outcome)
@@ -145,6 +156,8 @@ class Agent:
         self._failure = self._told if self._coordinator.membership.related else None
         self._job_is_over = self._coordinator.speaks_for_job and not self._context.told_to_stop
         self._end_attempt(ok=not self._failure)
+        if self._group.reason == "finding" and not self._failure:  # it became certain only with the last readings
+            self._failure = self._diagnosis.conclude()
         for index in self._coordinator.unheard:
             who, lang = self._coordinator.membership.name(index, self._context.options.lang), self._context.options.lang
             en = f"the ranks here have succeeded, but {who} has not said how the job ended"
@@ -220,10 +233,12 @@ class Agent:
 
     def _end_attempt(self, *, ok: bool) -> bool:
         context, monitors = self._context, self._group.monitors
-        context.hear_witnesses_out()
+        context.hear_witnesses_out(_LAST_READINGS)
         monitors.begin("finish")
         context.wait_until(lambda: monitors.done("finish"), _LAST_READINGS)
-        ok = self._workers.end(ok)
+        context.wait_until(lambda: not monitors.is_running("training") or context.told_to_stop, _LAST_FINDINGS)
+        context.catch_up()
+        ok = self._workers.end(ok and self._group.reason != "finding")
         context.relay.drain()
         return ok
 
@@ -288,8 +303,17 @@ class Agent:
         if speaks:
             self._announcer.alert(failure.verdict)
 
+    def _announce_findings(self) -> None:
+        """Of a job that has succeeded. One that has none is spared the judge."""
+        context = self._context
+        if not context.has_findings or (context.shares_console and not self._coordinator.speaks_for_job):
+            return
+        if (verdict := self._diagnosis.verdict(self._diagnosis.events())) and verdict.findings:
+            context.flush_output(last=False)
+            self._announcer.show(verdict)
+
     def _finish(self) -> int:
-        """Close the record, print the verdict of a failed job last, and wait for the output to be taken."""
+        """Close the record, print the verdict last if there is anything to say, and wait for the output to be taken."""
         context, failure = self._context, self._failure
         if failure and self._workers.ours_to_stop:
             deadline = time.monotonic() + context.policy.shutdown_timeout
@@ -300,6 +324,8 @@ class Agent:
         if failure:
             context.flush_output(last=False)
             self._announce(failure)
+        else:
+            self._announce_findings()
         context.flush_output(last=True)
         with context.notices.harmless("shutdown"):  # the job's result stands, whatever happens here
             self._coordinator.leave(after_leader=bool(failure) and context.shares_console)

@@ -26,7 +26,8 @@ class Announcer:
             from firstfault.report.text import render, terminal
 
             faults = [(_mark(cause), cause.rank, cause.confidence) for cause in _causes(verdict)]
-            gist = faults, [consequence.id for consequence in verdict.consequences], len(verdict.attempts)
+            ids = [one.id for one in verdict.consequences], [one.id for one in verdict.findings]
+            gist = faults, ids, len(verdict.attempts)
             if not in_full or gist == self._shown:
                 context.notices.say(one_line(verdict, lang))
                 return

@@ -55,6 +55,7 @@ class Context:
         self._waking: set[ProcessHandle] = set()
         self.signalled: Signalled | None = None  # the first signal that ends the job
         self.warned_at: float | None = None  # when we last passed on SIGUSR1 or SIGUSR2
+        self.has_findings = False  # in any attempt
         self.orphaned = False  # the launcher was killed
         self.hurried = False  # Ctrl-C was pressed twice
         self.shares_console = bool(self.recorder.header.job)  # with the other tasks of an `srun` or `mpirun`
@@ -107,9 +108,9 @@ class Context:
             self.listener.reaped(pid, code)
         self._wake_side_processes()
 
-    def hear_witnesses_out(self) -> None:
+    def hear_witnesses_out(self, timeout: float = 1.0) -> None:
         """Take in all that the witnesses have written so far."""
-        self.witnesses.drain(1.0)
+        self.witnesses.drain(timeout)
         self.catch_up()
 
     def close_record(self) -> None:

@@ -20,8 +20,8 @@ class Notices:
         self._lang = lang
         self._warned: set[str] = set()
 
-    def say(self, text: str) -> None:
-        self.show(f"firstfault: {text}")
+    def say(self, *lines: str) -> None:
+        self.show("\n".join(f"firstfault: {line}" for line in lines))
 
     def show(self, text: str) -> None:
         encoding = sys.stderr.encoding if sys.stderr else "utf-8"

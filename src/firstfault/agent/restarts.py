@@ -49,6 +49,8 @@ class RestartPolicy:
         membership, parameters = group.coordinator.membership, self._parameters
         leaving = {*leaving, *([membership.index] if group.context.told_to_stop else [])}
         gone = {*leaving, *lost}
+        if group.reason == "finding":  # --stop-on ends the job, not the attempt
+            return self._end(group, reports)
         if parameters.elastic and (gone or group.reason == "membership") and len(gone) < len(membership.nodes):
             return Decision(action="regroup", notice=self._regrouping(group, gone))
         if parameters.failed_node_leaves:

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -27,7 +27,7 @@ from firstfault.events.logged import Setting
 from firstfault.events.machine import Sample
 from firstfault.events.roles import Connecting, Dismissed, TrainingThread
 from firstfault.events.stall import DEFAULT_GROUP
-from firstfault.events.training import Reading, Steps
+from firstfault.events.training import ClockStopped, Finding, Reading, Steps
 from firstfault.events.witnessed import Answer, Group, Joined, Leaving, ProcessGroupDestroyed
 from firstfault.host.activity import total_cpu
 from firstfault.host.processes import is_alive, state, working_directory
@@ -38,6 +38,8 @@ from firstfault.version import __version__
 
 if TYPE_CHECKING:
     from firstfault.agent.monitors.probing import Prober
+
+E = TypeVar("E", bound=Event)
 
 _EXITING, _SLOWEST_EXIT = 2.0, 10.0  # seconds
 _UNREAD = 4096  # readings, should the training monitor have broken
@@ -110,13 +112,15 @@ class WorkerGroup:
         self.reason: StopReason | None = None  # why the attempt must stop, once it must
         self.stranded = False  # another node has failed for good, and the ranks here go on
         self.monitors = Monitors(self, context.notices, context.wake)
-        # The agent sets these three once the ranks run.
+        # The agent sets these four once the ranks run.
         self.coordinator = Coordinator()
         self.report_early: Callable[[], None] = lambda: None
         self.end_lingering: Callable[[Worker], None] = lambda _: None
-        self._stop_is_recorded = self._lingering_is_reported = False
+        self.end_on_finding: Callable[[Finding], None] = lambda _: None
+        self._stop_is_recorded = self._lingering_is_reported = self._has_stopped_on = False
         self._streams: dict[int | None, Stream] = {}
         self._readings: deque[Reading] = deque(maxlen=_UNREAD)
+        self._readers: dict[int | None, int | None] = {}  # the pid that each rank's latest reading came from
 
     @property
     def options(self) -> Options:
@@ -158,10 +162,12 @@ class WorkerGroup:
         return self.context.witnesses.probe(pids, timeout, entries)
 
     def record(self, event: Event) -> None:
+        if isinstance(event, Finding):
+            self.context.has_findings = True
         with self.context.notices.harmless("record"):
             self.context.recorder.add(self.stamped(event))
 
-    def stamped(self, event: Event) -> Event:
+    def stamped(self, event: E) -> E:
         host, when = event.host or self.context.recorder.header.host, event.time or time.time()
         return replace(event, host=host, time=when, attempt=self.attempt)
 
@@ -171,6 +177,21 @@ class WorkerGroup:
     def notify(self, text: str) -> None:
         self.record(Notice(text=text))
         self.context.notices.say(text)
+
+    def show_finding(self, finding: Finding, *, relayed: bool) -> None:
+        if relayed and self.context.shares_console:
+            return
+        with self.context.notices.harmless("report"):
+            from firstfault.api import finding_in
+            from firstfault.report.plain import announcement
+
+            lang, events = self.options.lang, self.context.recorder.events(self.attempt)
+            first, *rest = announcement(finding_in(events, finding, lang, self.options.causes), lang)
+            self.record(Notice(text=first))
+            self.context.notices.say(first, *rest)
+
+    def stop_on(self, finding: Finding) -> None:
+        self.context.loop.post(lambda: self.end_on_finding(finding))
 
     def stop(self, reason: StopReason) -> None:
         self.context.loop.post(lambda: self.must_stop(reason))
@@ -217,7 +238,7 @@ class WorkerGroup:
         """Record a witness's report as that rank's."""
         if isinstance(event, Reading):
             if not helper:
-                self._read(replace(event, rank=worker.rank))
+                self.read(event, worker.rank)
             return
         if isinstance(event, TrainingThread) and not helper:
             worker.thread = event.thread
@@ -240,6 +261,18 @@ class WorkerGroup:
         if not helper and (isinstance(event, Leaving) or is_fatal(event)):
             worker.leaving = True
         self.record(replace(event, rank=worker.rank))
+
+    def read(self, reading: Reading, rank: int) -> None:
+        if not self._readers and self.options.training_checks:
+            self.coordinator.training.expect_readings()
+        self._readers[rank] = reading.pid
+        self._read(self.stamped(replace(reading, rank=rank)))
+
+    def stop_clock(self, rank: int, pid: int, *, failed: bool) -> None:
+        """The rank's script has gone on from that Python to another."""
+        if self._readers.get(rank) == pid:
+            self.read(stopped := ClockStopped(pid=pid, failed=failed), rank)
+            self.record(replace(stopped, rank=rank))
 
     def exited(self, worker: Worker, code: int | None) -> None:
         self.announce(worker)
@@ -269,6 +302,11 @@ class WorkerGroup:
         if self.reason is None:
             self.reason = reason
             self.record_stop(reason)
+
+    def must_stop_on(self, finding: Finding) -> None:
+        if self.reason in (None, "finding") and not self._has_stopped_on:
+            self.reason, self._stop_is_recorded, self._has_stopped_on = "finding", True, True
+            self.record(Stopping(reason="finding", finding=finding.id))
 
     def record_stop(self, reason: StopReason) -> None:
         if not self._stop_is_recorded:

@@ -13,6 +13,7 @@ from firstfault.events.base import Event
 from firstfault.events.job import StopReason
 from firstfault.events.stall import ProcessState
 from firstfault.events.status import NodeStatus
+from firstfault.events.training import Finding, Reading
 from firstfault.language import Lang, tr
 
 if TYPE_CHECKING:
@@ -62,11 +63,49 @@ class Local(Protocol):
         """From the other nodes' reports. Those `leaving` were told to stop."""
 
 
+class TrainingLink:
+    """How the training monitors of a job work together. This one is of a node that is alone."""
+
+    settling = 0.0  # seconds within which the other nodes will have told what they saw at the same step
+
+    @property
+    def follows(self) -> bool:
+        """Whether another node decides what has been found."""
+        return False
+
+    def expect_readings(self) -> None:
+        """A rank here trains, so this node's last readings are worth waiting for."""
+
+    def masked(self, readings: Sequence[Reading]) -> Sequence[Reading]:
+        """Without credentials if nodes exchange them: also on the leader, so that they still compare."""
+        return readings
+
+    def send(self, readings: Sequence[Reading], findings: Sequence[Finding], *, last: bool) -> None:
+        """To the leader: the new readings of the ranks here, or else all that they have shown so far."""
+
+    def receive(self) -> tuple[Sequence[Reading], Sequence[Finding]]:
+        """What the followers have sent."""
+        return (), ()
+
+    def publish(self, findings: Sequence[Finding], *, last: bool) -> None:
+        """All of the job's findings, for the followers."""
+
+    def published(self) -> Sequence[Finding]:
+        return ()
+
+    def await_followers(self, *, hurried: bool) -> None:
+        """For their last readings, and for a few seconds at most."""
+
+    def await_leader(self) -> None:
+        """For its last findings, if it is ending too, and for a few seconds at most."""
+
+
 class Coordinator:
     """Of a node that is alone. The first methods follow the agent's states, and the rest are for its monitors."""
 
     def __init__(self, membership: Membership | None = None) -> None:
         self.membership = membership or Membership()
+        self.training = TrainingLink()
         self.speaks_for_job = True  # it prints the verdict in full, and sends the alerts
         self.unheard: Sequence[int] = ()  # after a success here, the nodes that have not said how they ended
 

@@ -18,6 +18,7 @@ from firstfault.cluster.exchange import Exchange
 from firstfault.cluster.messages import Activity, Decision, Report, StackReply
 from firstfault.cluster.peer import Peer
 from firstfault.cluster.presence import Presence, knock
+from firstfault.cluster.training import StoreTrainingLink
 from firstfault.diagnose.detectors.hang.progress import Tracker
 from firstfault.events.cluster import Clock, Loss, NodeLost
 from firstfault.events.job import StopReason
@@ -61,6 +62,8 @@ class StoreCoordinator(Coordinator):
         self._own_progress = Tracker()
         self._surveying, self._answering, self._hearing = threading.Lock(), threading.Lock(), threading.Lock()
         self.speaks_for_job = not self._exchange.leader
+        if membership.related and self._exchange.peers:
+            self.training = StoreTrainingLink(membership, self._exchange)
 
     def start(self, local: Local) -> None:
         super().start(local)
@@ -72,6 +75,8 @@ class StoreCoordinator(Coordinator):
             return None
         reasons = {peer.state.stop for peer in self._exchange.watched()} - {None}
         departures = {"signal", "launcher-killed"} if self._elastic else set()
+        if "finding" in reasons and self.membership.related:
+            return "finding"
         if self._lost or reasons - {"membership", *departures}:
             return "peer"
         return "membership" if reasons or self._newcomers else None

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from firstfault import log
 from firstfault.cluster.api import Membership
 from firstfault.cluster.channel import Channel
-from firstfault.cluster.messages import Decision, NodeState, Report, StackReply
+from firstfault.cluster.messages import Decision, Findings, NodeState, Observations, Report, StackReply
 from firstfault.cluster.peer import Peer
 from firstfault.cluster.presence import Presence, Reach, knock
 from firstfault.events.status import NodeStatus
@@ -22,6 +22,8 @@ _POSTS: dict[str, Any] = {
     "notices": tuple[tuple[int, str], ...],
     "status": tuple[NodeStatus, ...],
     "stacks": StackReply,
+    "observations": Observations,
+    "findings": Findings,
     "report": Report,
     "decision": Decision,
 }

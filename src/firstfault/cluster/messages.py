@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from firstfault.events.job import StopReason
 from firstfault.events.stall import ProcessState
+from firstfault.events.training import Finding
 from firstfault.language import Lang
 from firstfault.verdict import Verdict
 
@@ -55,6 +56,24 @@ class NodeState(Struct, frozen=True, kw_only=True, omit_defaults=True):
     deep: bool = False
     lingering: bool = False  # a rank has raised and lives on
     activity: Activity | None = None  # told only while a rank lingers somewhere
+    trains: bool = False  # it will post its last `Observations`, or as the leader its last `Findings`
+    taken: dict[int, int] = {}  # how many readings the leader has of each node that forwards them
+
+
+class Observations(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """From a follower: its readings or its own findings."""
+
+    first: int = 0  # the number of the first of these readings; the leader has those before
+    readings: tuple[str, ...] = ()  # each as JSON
+    findings: tuple[Finding, ...] = ()
+    last: bool = False
+
+
+class Findings(Struct, frozen=True):
+    """From the leader: those of the whole job."""
+
+    findings: tuple[Finding, ...] = ()
+    last: bool = False
 
 
 class StackReply(Struct, frozen=True):

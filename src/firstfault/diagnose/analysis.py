@@ -8,7 +8,7 @@ from functools import cached_property
 from msgspec import Struct, structs
 
 from firstfault.catalogue import Catalogue
-from firstfault.diagnose import edges, fatality, missing, roots
+from firstfault.diagnose import edges, fatality, findings, missing, roots
 from firstfault.diagnose.edges import Edge, Edges
 from firstfault.diagnose.fatality import Fates
 from firstfault.diagnose.fatality.rules import LOG_WENT_ON, NOT_SHOWN, Fatality
@@ -45,7 +45,18 @@ def analyse(attempt: Attempt, symptoms: Sequence[Symptom], catalogue: Catalogue)
     if status != "failed":
         return analysis
     links = edges.link(fates)
+    if finding := findings.stopped_on(attempt.scene, catalogue):
+        return _stopped_on(finding, structs.replace(analysis, edges=links))
     return _with_stand_ins(structs.replace(analysis, edges=links, roots=roots.find(fates, links)), catalogue)
+
+
+def _stopped_on(finding: Symptom, analysis: Analysis) -> Analysis:
+    """The user has said what counts as the fault. Only a rank's own error, before we signalled it, stands beside it."""
+    found, deadly = roots.find(analysis.fates, analysis.edges), edges.roots_of_deaths(analysis.fates, analysis.edges)
+    others = [root for root in (found.first, *found.rivals, *found.later) if root and root in deadly]
+    own = [root for root in others if root.scope == "local" and not root.hearsay and root.family != "unknown"]
+    fates = {finding: Fatality("fatal", "observed", "stopped-on"), **analysis.fates}
+    return structs.replace(analysis, fates=fates, roots=Roots(finding, later=tuple(own)))
 
 
 def _status(attempt: Attempt, fates: Fates) -> tuple[Status, str]:

@@ -14,9 +14,11 @@ from firstfault.diagnose.confidence import Grounds
 from firstfault.diagnose.edges import root_of, roots_of_deaths
 from firstfault.diagnose.fatality.rules import EARLIER_RUN, RAN_AGAIN
 from firstfault.diagnose.setting import tags_for
+from firstfault.diagnose.steps import step_of
 from firstfault.diagnose.support import Support, retells, supports
 from firstfault.diagnose.symptom import CHOSEN_EXIT, SILENT_EXIT, TERMINATED, Signature, Symptom
 from firstfault.events.machine import Unreadable
+from firstfault.events.training import Finding
 from firstfault.language import Lang, tr
 from firstfault.verdict import Cause, Confidence, Consequence, Verdict
 
@@ -36,6 +38,8 @@ class Conclusion:
         found = findings.of(analysis.attempt, self._catalogue, self._lang)
         if first is None or self.grounds is None:
             return Verdict(status=analysis.status, findings=found)
+        if isinstance(first.event, Finding):
+            return self._stopped_on(first.event, found)
         cause, readings, support = self._worded(first, self.grounds.confidence)
         roots = (*analysis.roots.rivals, *analysis.roots.later)[: thresholds.MOST_OTHER_FAILURES]
         deadly = roots_of_deaths(analysis.fates, analysis.edges)
@@ -48,6 +52,19 @@ class Conclusion:
             other_failures=tuple(map(self._other, (*died, *self._deaths_of_earlier_runs(first)))),
             notes=self._unread(cause),
             findings=found,
+        )
+
+    def _stopped_on(self, finding: Finding, found: tuple[Cause, ...]) -> Verdict:
+        analysis, lang = self._analysis, self._lang
+        cause = findings.worded(finding, analysis.attempt.scene, self._catalogue, lang)
+        en = f"The job counts as failed because --stop-on covers `{cause.family}` findings."
+        zh = f"--stop-on 包含 `{cause.family}`，因此任务按失败处理。"
+        return Verdict(
+            status="failed",
+            cause=cause,
+            other_failures=tuple(map(self._other, analysis.roots.later[: thresholds.MOST_OTHER_FAILURES])),
+            notes=(tr(lang, en, zh),),
+            findings=found if cause in found else (*found, cause),
         )
 
     def _whose(self, root: Symptom) -> Attribution:
@@ -70,11 +87,9 @@ class Conclusion:
         others = (structs.replace(told, entry=self._catalogue[id], details=()) for id in told.alternatives)
         readings = [wording.cause(other, "possible", subject, tags, lang) for other in others]
         ended_here = root.form == "exit" or any(one.form == "exit" for one in support.ending) or not root.excerpt
-        return (
-            structs.replace(cause, exit_code=attribution.exit_code(rank, root, scene) if ended_here else None),
-            readings,
-            support,
-        )
+        code, step = attribution.exit_code(rank, root, scene) if ended_here else None, step_of(root, rank, scene)
+        readings = [structs.replace(reading, step=step) for reading in readings]
+        return structs.replace(cause, exit_code=code, step=step), readings, support
 
     def _other(self, root: Symptom, sure: Confidence | None = None) -> Cause:
         return self._worded(root, sure or self._grounds(root, "rival").confidence)[0]

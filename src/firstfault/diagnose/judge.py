@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import structs
 
 from firstfault.catalogue import Catalogue
-from firstfault.diagnose import restarts, thresholds
+from firstfault.diagnose import findings, restarts, thresholds
 from firstfault.diagnose.analysis import Analysis, analyse
 from firstfault.diagnose.classify import Classifier, detected
 from firstfault.diagnose.conclusion import Conclusion
@@ -60,6 +60,7 @@ def judge(events: Iterable[Event], catalogue: Catalogue, lang: Lang, *, why: boo
         verdict,
         attempts=tuple(Attempt(number=number, status=one.status, cause=one.cause) for number, one in numbered),
         other_failures=(*verdict.other_failures, *earlier),
+        findings=findings.with_earlier(verdict.findings, parts, catalogue, lang),
         notes=tuple(notes),
     )
 

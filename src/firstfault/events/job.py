@@ -6,7 +6,9 @@ from typing import Literal
 
 from firstfault.events.base import Event
 
-StopReason = Literal["rank-failed", "rank-lingers", "signal", "launcher-killed", "hang", "peer", "membership"]
+StopReason = Literal[
+    "rank-failed", "rank-lingers", "signal", "launcher-killed", "hang", "peer", "membership", "finding"
+]
 
 
 class Launched(Event, frozen=True, kw_only=True):
@@ -41,6 +43,7 @@ class Stopping(Event, frozen=True, kw_only=True):
     """We decided to end the attempt. Evidence is collected next, and only then are ranks signalled."""
 
     reason: StopReason
+    finding: str = ""  # its id, on the node whose --stop-on named it
 
 
 class Terminated(Event, frozen=True, kw_only=True):

@@ -42,15 +42,26 @@ class Steps(Reading, frozen=True, kw_only=True):
         return replace(totals, count=count, latest=latest)
 
 
+class ClockStopped(Reading, frozen=True, kw_only=True):
+    """From the launcher: the script of this rank has gone on from that pid to another Python. Stored."""
+
+    failed: bool = False
+
+
 class Finding(Event, frozen=True, kw_only=True):
     """Something is wrong with the training. `rank` is its origin, if that is a single rank.
 
-    A later one with the same id brings an earlier one up to date.
+    A later one with the same id and subject brings an earlier one up to date.
     """
 
     id: str  # in the catalogue, whose templates take the values
+    subject: str = ""  # sets apart findings of one id that need a fix each, such as those of two loaders
     confidence: Literal["confirmed", "likely"] = "confirmed"
     ranks: tuple[int, ...] = ()  # those that the summary speaks of; none for the whole job
     step: int | None = None
     values: dict[str, str] = {}  # names and numbers, in no language
     frames: tuple[Frame, ...] = ()  # a stack that holds the user's line, outermost first
+
+    @property
+    def family(self) -> str:
+        return self.id.partition(".")[0]

@@ -40,6 +40,7 @@ def _facts(cause: Cause, lang: Lang) -> Iterator[str]:
         yield lacking
     if len(cause.ranks) > 1:
         yield units.ranks(cause.ranks, lang)
+    yield from map(prose, plain.whereabouts(cause, lang))
     if cause.location:
         yield code(plain.place(cause.location))
     if cause.exit_code is not None:
@@ -54,7 +55,7 @@ def _sections(verdict: Verdict, lang: Lang) -> Iterator[tuple[str, str]]:
     echoes = (f"{plain.sufferers(echo, lang)}: {plain.dismissal(echo, lang)}" for echo in verdict.consequences)
     yield "consequences", _bullets(map(prose, echoes))
     yield "other_failures", _bullets(map(_other_failure, plain.other_failures(verdict)))
-    yield "findings", _bullets(map(_other_failure, plain.other_findings(verdict)))
+    yield "findings", _bullets(_other_finding(finding, lang) for finding in plain.other_findings(verdict))
     yield "attempts", _bullets(f"{code(label)} {prose(end)}" for label, end in plain.earlier_attempts(verdict, lang))
     yield "notes", _bullets(map(prose, verdict.notes))
 
@@ -62,6 +63,14 @@ def _sections(verdict: Verdict, lang: Lang) -> Iterator[tuple[str, str]]:
 def _other_failure(cause: Cause) -> str:
     where = [origin for quote in cause.evidence[:1] if (origin := plain.origin(quote))]
     return f"{prose(cause.summary)} ({', '.join(map(code, [cause.id, *where]))})"
+
+
+def _other_finding(finding: Cause, lang: Lang) -> str:
+    lines = [
+        *(code(quote.text.strip()) for quote in finding.evidence[:1] if quote.text.strip()),
+        *map(prose, finding.fixes[:1]),
+    ]
+    return "\n  - ".join([f"{prose(finding.summary)} ({' · '.join(_facts(finding, lang))})", *lines])
 
 
 def _reasoning(reasoning: Reasoning, lang: Lang) -> Iterator[str]:

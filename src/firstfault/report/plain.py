@@ -7,6 +7,7 @@ import re
 from msgspec import json
 
 from firstfault import units
+from firstfault.events.training import FINDING_FAMILIES
 from firstfault.language import Lang, tr
 from firstfault.report.safe import UNSEEN, printable, rewritten, without_credentials
 from firstfault.report.wrapping import clip
@@ -61,7 +62,17 @@ def subject(verdict: Verdict) -> Cause | None:
 
 
 def other_findings(verdict: Verdict) -> tuple[Cause, ...]:
-    return verdict.findings if verdict.cause else verdict.findings[1:]
+    main = subject(verdict)
+    return tuple(finding for finding in verdict.findings if finding != main) if verdict.cause else verdict.findings[1:]
+
+
+def announcement(finding: Cause, lang: Lang) -> list[str]:
+    """The lines that a running job prints. `logs/own_words.py` knows them."""
+    where = [*whereabouts(finding, lang), *([place(finding.location)] if finding.location else [])]
+    lines = [tr(lang, f"finding {finding.id}: ", f"发现问题 {finding.id}：") + finding.summary]
+    lines += [tr(lang, "  where: ", "  位置：") + tr(lang, ", ", "，").join(where)] if where else []
+    lines += [tr(lang, "  fix: ", "  建议：") + fix for fix in finding.fixes[:1]]
+    return list(map(printable, lines))
 
 
 def is_all_clear(verdict: Verdict) -> bool:
@@ -116,7 +127,20 @@ def tag(cause: Cause, lang: Lang) -> str:
 
 
 def tags(cause: Cause, lang: Lang) -> list[str]:
-    return list(filter(None, (tag(cause, lang), no_advice(cause, lang))))
+    where = tr(lang, ", ", "，").join(whereabouts(cause, lang))
+    return list(filter(None, (tag(cause, lang), where, no_advice(cause, lang))))
+
+
+def whereabouts(cause: Cause, lang: Lang) -> list[str]:
+    """Its step, and the origin of a finding, unless the summary gives them."""
+    parts = []
+    named = re.search(rf"rank {cause.rank}(?!\d)", cause.summary) and (cause.host or "") in cause.summary
+    if cause.family in FINDING_FAMILIES and cause.rank is not None and cause.exit_code is None and not named:
+        rank = f"rank {cause.rank}"
+        parts.append(tr(lang, f"{rank} on {cause.host}", f"{cause.host} 上的 {rank}") if cause.host else rank)
+    if cause.step is not None and not re.search(rf"step {cause.step}(?!\d)|第 {cause.step} ", cause.summary):
+        parts.append(f"step {cause.step}")
+    return parts
 
 
 def no_advice(cause: Cause, lang: Lang) -> str:
@@ -129,6 +153,12 @@ def no_advice(cause: Cause, lang: Lang) -> str:
 def listed(cause: Cause) -> str:
     """A cause in a list of several."""
     return cause.summary if cause.id == _UNRECOGNISED else f"{cause.summary} [{cause.id}]"
+
+
+def listed_finding(finding: Cause, lang: Lang) -> str:
+    """One that is not the report's subject, with all that it takes to act on it."""
+    facts = [finding.id, *whereabouts(finding, lang), *([place(finding.location)] if finding.location else [])]
+    return " ".join([finding.summary, f"[{tr(lang, ', ', '，').join(facts)}]", *finding.fixes[:1]])
 
 
 def place(location: Location) -> str:

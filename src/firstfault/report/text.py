@@ -43,6 +43,7 @@ _CLAIMS = (
     ("more", 0, _WHOLE),
     ("more", 1, _WHOLE),
     ("tag", 1, _WHOLE),
+    ("tag", 2, _WHOLE),
     ("evidence", 0, 3),
     ("fixes", 0, 6),
     ("other_failures", 0, 2),
@@ -54,6 +55,7 @@ _CLAIMS = (
     ("fixes", 1, _WHOLE),
     ("other_failures", 2, 2),
     ("findings", 1, 2),
+    ("findings", 2, 2),
     ("consequences", 0, 2),
     ("details", 0, 5),
     ("details", 1, 3),
@@ -149,7 +151,9 @@ def _sections(verdict: Verdict, lang: Lang, width: int, paths: Sequence[str]) ->
         "alternatives": _table([(other.id, other.summary) for other in verdict.alternatives], width),
         "consequences": _table(echoes, width),
         "other_failures": [_item("  - ", plain.listed(other), width) for other in plain.other_failures(verdict)],
-        "findings": [_item("  - ", plain.listed(finding), width) for finding in plain.other_findings(verdict)],
+        "findings": [
+            _item("  - ", plain.listed_finding(finding, lang), width) for finding in plain.other_findings(verdict)
+        ],
         "attempts": _table(plain.earlier_attempts(verdict, lang), width),
         "notes": [_item("  ", note, width) for note in verdict.notes],
         "more": list(_more(verdict, lang, paths)) if paths and not verdict.reasoning else [],

@@ -52,9 +52,14 @@ class Group:
         except Exception as error:
             first = self._first_fault(error)
         else:
-            if done:
-                self._conclude()
-            return done
+            verdict = self._conclude() if done else None
+            if not (verdict and verdict["cause"] in verdict["findings"]):
+                return done
+            from firstfault.spawning.errors import attach
+
+            # The ranks have exited 0, so the framework has nothing to raise.
+            first = RuntimeError(f"FIRSTFAULT_STOP_ON covers the finding {verdict['cause']['id']}")
+            attach(first, verdict)
         raise first
 
     def _codes(self) -> list[int | None]:
@@ -63,6 +68,8 @@ class Group:
     def _conclude(self) -> Any:
         self._side.tell(codes=self._codes(), over=True)
         verdict = self._side.hear()
+        while verdict is None and self._side.is_open:  # that was leave to stop the ranks, which we never asked for
+            verdict = self._side.hear()
         self._side.close()
         return verdict
 

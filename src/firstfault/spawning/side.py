@@ -30,6 +30,10 @@ class Side:
         if sys.platform == "linux" and not bootstrapping and "FIRSTFAULT_WITNESS" not in os.environ:
             self._start()
 
+    @property
+    def is_open(self) -> bool:
+        return self._channel is not None
+
     def tell(self, **message: object) -> None:
         """The fields are those of `agent.workers.spawned.Message`."""
         try:

@@ -12,7 +12,7 @@ from firstfault.cluster.api import Coordinator
 from firstfault.events.base import Event
 from firstfault.events.job import StopReason
 from firstfault.events.machine import Sample
-from firstfault.events.training import Reading, Steps
+from firstfault.events.training import Finding, Reading, Steps
 from firstfault.events.witnessed import Answer, Group
 
 
@@ -83,6 +83,12 @@ class Live(Protocol):
 
     def notify(self, text: str) -> None:
         """Print `firstfault: text` among the job's output."""
+
+    def show_finding(self, finding: Finding, *, relayed: bool) -> None:
+        """Print it, unless it is `relayed` by a node that shares our console. Never raises."""
+
+    def stop_on(self, finding: Finding) -> None:
+        """End the job, with that as its cause, unless something else has ended it."""
 
     def stop(self, reason: StopReason) -> None:
         """End the attempt."""

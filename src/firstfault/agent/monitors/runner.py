@@ -54,6 +54,9 @@ class Monitors:
     def done(self, stage: Stage) -> bool:
         return self._owed[stage] <= self._gone
 
+    def is_running(self, name: str) -> bool:
+        return name in self._orders and name not in self._gone
+
     def _start(self, name: str, kind: str, *arguments: object) -> None:
         self._orders[name] = SimpleQueue()
         with log.suppress(RuntimeError):  # the limit on processes is reached

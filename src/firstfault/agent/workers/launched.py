@@ -128,4 +128,6 @@ class LaunchedWorkers(Workers):
         """Of the Pythons that a script starts, the rank is the one that joins the job, and until then the latest."""
         settled = worker.certain and worker.main != worker.pid and is_alive(worker.main)
         if pid != worker.main and not self._tree.has_python_above(pid) and not settled:
+            failed = any(not isinstance(event, Leaving) or event.code for event in worker.held)
+            self.group.stop_clock(worker.rank, worker.main, failed=failed)
             worker.main, worker.certain, worker.raised, worker.held = pid, False, False, []

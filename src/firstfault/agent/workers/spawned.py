@@ -1,7 +1,7 @@
 """The ranks of a `spawn` call, watched from a side process. They are the caller's children, not ours.
 
 The caller's `join` reaps them and stops them after a failure, as the stock one does. We stop them
-only when it cannot know that it should: a hang, a rank that lingers, or the caller's own death.
+only when it cannot know that it should: a hang, a finding, a rank that lingers, or the caller's own death.
 """
 
 from __future__ import annotations
@@ -102,7 +102,7 @@ class SpawnedWorkers(Workers):
         return ok
 
     def part(self, failure: Decision | None) -> None:
-        self._answer(failure and failure.verdict)
+        self._answer((failure and failure.verdict) or {})
 
     def witnessed(self, event: Event) -> None:
         pid = event.pid or 0

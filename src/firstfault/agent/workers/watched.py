@@ -17,12 +17,14 @@ from firstfault.agent.worker_group import Worker, WorkerGroup, is_fatal
 from firstfault.agent.workers.api import Workers
 from firstfault.agent.workers.siblings import Siblings
 from firstfault.agent.workers.starter import Starter
+from firstfault.agent.workers.unranked import Unranked
 from firstfault.cluster.messages import Decision
 from firstfault.events.base import Event
 from firstfault.events.failure import Crashed, Exited, Raised
 from firstfault.events.job import Ended, StopReason, Terminated
 from firstfault.events.logged import Setting
 from firstfault.events.roles import Connecting, Dismissed, TrainingThread
+from firstfault.events.training import Reading
 from firstfault.events.witnessed import Hello, Leaving
 from firstfault.host.processes import catches, is_alive
 from firstfault.launchers.spec import Placement, WorkerSpec
@@ -54,6 +56,7 @@ class WatchedWorkers(Workers):
         self.command = command
         self._tree = ProcessTree()
         self._siblings = Siblings()
+        self._unranked = Unranked()
         self._by_pid: dict[int, Worker] = {}
         self._strays: deque[Event] = deque(maxlen=_MOST_STRAYS)  # from processes that are not ranks
         self._failure: StopReason | None = None  # of a rank in this attempt
@@ -136,14 +139,15 @@ class WatchedWorkers(Workers):
         return ok
 
     def close(self, failure: Decision | None) -> int:
-        return 1 if self._cut_short or self._code is None else shell_code(self._code)
+        code = 1 if self._cut_short or self._code is None else shell_code(self._code)
+        return code or int(self.group.reason == "finding")
 
     @property
     def _stops_ranks(self) -> bool:
-        """Only at the user's word: a signal, or --hang-timeout."""
+        """Only at the user's word: a signal, --hang-timeout or --stop-on."""
         hung = self.group.reason == "hang" or self.group.coordinator.hung
         failed = self._context.options.hang_timeout is not None and bool(self._code)
-        return self._context.told_to_stop or hung or failed
+        return self._context.told_to_stop or hung or failed or self.group.reason == "finding"
 
     def witnessed(self, event: Event) -> None:
         pid = event.pid or 0
@@ -157,6 +161,8 @@ class WatchedWorkers(Workers):
             self._find_latecomers(pid)
             return
         fatal = is_fatal(event) or isinstance(event, Crashed)
+        if fatal or (isinstance(event, Leaving) and event.code):
+            self._unranked.failed(pid)
         if fatal and (pid == self._pid or pid in self._by_pid):
             self._troubled_at = min(self._troubled_at, time.monotonic())
         if pid == self._pid and not self.group.members and fatal and not _is_from_ray(event):
@@ -176,6 +182,8 @@ class WatchedWorkers(Workers):
         elif isinstance(event, Raised | Crashed):
             is_rank = not self._siblings.of(pid).isdisjoint(one.pid for one in self.group.alive() if not one.joined)
             self._strays.append(replace(event, helper=self._tree.has_python_above(pid) and not is_rank))
+        elif isinstance(event, Reading):
+            self._unranked.add(event, self.group)
         elif isinstance(event, Setting):
             self.group.record(event)
         elif isinstance(event, TrainingThread):  # of a job that runs beside the one that we follow
@@ -249,6 +257,7 @@ class WatchedWorkers(Workers):
         group.record(Ended(ok=ok, command_code=code))
 
     def _next_attempt(self) -> None:
+        self.group.reason = self._failure  # so that no monitor takes a failed attempt for a finished one
         self.group.monitors.begin("finish")
         self._end(not self._failure, None)
         self._by_pid, self._doomed, self._failure = {}, set(), None
@@ -264,6 +273,7 @@ class WatchedWorkers(Workers):
         self._tree.meet(pid, hello.parent)
         if not known and not self._tree.has_python_above(pid):
             self._strays.clear()  # a script has moved on to its next step, so it survived the last one
+            self._unranked.retire(self.group)
         if not known and not self._tree.nearest(pid, self._by_pid):
             self._siblings.meet(pid, hello.parent)
         if hello.claimed_rank is None:
@@ -326,6 +336,7 @@ class WatchedWorkers(Workers):
             worker.rank, worker.announced = rank, False
         worker.certain |= certain
         members[rank] = worker
+        self._unranked.hand_over(pid, rank, self.group)
         return worker
 
     def _adopt_command(self) -> Worker:

@@ -136,7 +136,7 @@ class Agent:
     def _under_way(self, group: WorkerGroup) -> None:
         group.coordinator = self._coordinator
         group.report_early, group.end_lingering = partial(self._report_early, group), self._workers.stop_lingering
-        group.end_on_finding = partial(self._end_on_finding, group)
+        group.job_events, group.end_on_finding = self._diagnosis.events, partial(self._end_on_finding, group)
         group.monitors.start(self._rendezvous.parameters)
 
     def _end_on_finding(self, group: WorkerGroup, finding: Finding) -> None:

@@ -112,10 +112,11 @@ class WorkerGroup:
         self.reason: StopReason | None = None  # why the attempt must stop, once it must
         self.stranded = False  # another node has failed for good, and the ranks here go on
         self.monitors = Monitors(self, context.notices, context.wake)
-        # The agent sets these four once the ranks run.
+        # The agent sets these five once the ranks run.
         self.coordinator = Coordinator()
         self.report_early: Callable[[], None] = lambda: None
         self.end_lingering: Callable[[Worker], None] = lambda _: None
+        self.job_events: Callable[[], Sequence[Event]] = context.recorder.events
         self.end_on_finding: Callable[[Finding], None] = lambda _: None
         self._stop_is_recorded = self._lingering_is_reported = self._has_stopped_on = False
         self._streams: dict[int | None, Stream] = {}
@@ -154,9 +155,7 @@ class WorkerGroup:
         return [self._readings.popleft() for _ in range(len(self._readings))]
 
     def earlier_events(self) -> Sequence[Event]:
-        return (
-            [event for event in self.context.recorder.events() if event.attempt < self.attempt] if self.attempt else ()
-        )
+        return [event for event in self.job_events() if event.attempt < self.attempt] if self.attempt else ()
 
     def probe(self, pids: Collection[int], timeout: float, *, entries: bool = False) -> dict[int, Answer]:
         return self.context.witnesses.probe(pids, timeout, entries)

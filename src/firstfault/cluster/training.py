@@ -10,6 +10,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from firstfault import redact
 from firstfault.cluster.api import Membership, TrainingLink
 from firstfault.cluster.exchange import Exchange
@@ -64,7 +66,7 @@ class StoreTrainingLink(TrainingLink):
             self._exchange.post("observations", post)
 
     def receive(self) -> tuple[Sequence[Reading], Sequence[Finding]]:
-        lines: list[str] = []
+        readings: list[Reading] = []
         findings: list[Finding] = []
         with self._lock:
             taken = dict(self._exchange.state.taken)
@@ -72,11 +74,10 @@ class StoreTrainingLink(TrainingLink):
                 if post := _observations(peer):
                     findings += post.findings
                     if 0 <= (known := taken.get(peer.index, 0) - post.first) < len(post.readings):
-                        lines += post.readings[known:]
+                        readings += _decoded(post.readings[known:], peer.clock_ahead)
                         taken[peer.index] = post.first + len(post.readings)
             self._exchange.update(taken=taken)
-        events = codec.decode("".join(lines).encode()) if lines else ()
-        return [event for event in events if isinstance(event, Reading)], findings
+        return readings, findings
 
     def publish(self, findings: Sequence[Finding], *, last: bool) -> None:
         awaited = last and any(peer.state.trains for peer in self._exchange.peers)
@@ -123,6 +124,11 @@ class StoreTrainingLink(TrainingLink):
             self._exchange.hurry(beats * self._exchange.beat)
         while not done() and not self._exchange.store_is_down and time.monotonic() < deadline:
             time.sleep(_POLL)
+
+
+def _decoded(lines: Sequence[str], ahead: float) -> list[Reading]:
+    events = codec.decode("".join(lines).encode())
+    return [replace(one, time=one.time and one.time + ahead) for one in events if isinstance(one, Reading)]
 
 
 def _observations(peer: Peer) -> Observations | None:

@@ -70,7 +70,7 @@ class Live(Protocol):
         """Those that the witnesses here have sent since the last call. For the training monitor alone."""
 
     def earlier_events(self) -> Sequence[Event]:
-        """Of the attempts before this one."""
+        """Of the attempts before this one, with those that other nodes have reported."""
 
     def probe(self, pids: Collection[int], timeout: float, *, entries: bool = False) -> dict[int, Answer]:
         """Ask the witnesses in these processes. One that cannot answer in time is left out."""

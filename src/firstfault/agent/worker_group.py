@@ -306,6 +306,9 @@ class WorkerGroup:
         if self.reason in (None, "finding") and not self._has_stopped_on:
             self.reason, self._stop_is_recorded, self._has_stopped_on = "finding", True, True
             self.record(Stopping(reason="finding", finding=finding.id))
+            if self.coordinator.speaks_for_job or not self.context.shares_console:
+                ending = tr(self.options.lang, ": the job ends here, because of ", "：任务到此终止，原因是 ")
+                self.notify(f"--stop-on {finding.family}{ending}{finding.id}")
 
     def record_stop(self, reason: StopReason) -> None:
         if not self._stop_is_recorded:

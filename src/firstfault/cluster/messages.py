@@ -61,7 +61,7 @@ class NodeState(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Observations(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """From a follower: its readings or its own findings."""
+    """From a follower: its readings, and its own findings where those do not stand for them."""
 
     first: int = 0  # the number of the first of these readings; the leader has those before
     readings: tuple[str, ...] = ()  # each as JSON

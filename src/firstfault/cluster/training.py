@@ -53,15 +53,12 @@ class StoreTrainingLink(TrainingLink):
 
     def send(self, readings: Sequence[Reading], findings: Sequence[Finding], *, last: bool) -> None:
         with self._lock:
-            if self._forward(readings):
-                post, is_news = (
-                    Observations(first=self._first, readings=tuple(self._backlog), last=last),
-                    bool(readings),
-                )
-            else:
-                own = findings[:_MOST_FINDINGS]
-                gist = tuple((finding.id, finding.subject, finding.rank) for finding in own)
-                post, is_news, self._sent = Observations(findings=tuple(own), last=last), gist != self._sent, gist
+            forwards = self._forward(readings)
+            # The leader's check may name the origin of a NaN before a rank's readings, which are later, have come.
+            own = tuple(one for one in findings if one.family == "numerics" or not forwards)[:_MOST_FINDINGS]
+            gist = tuple((finding.id, finding.subject, finding.rank) for finding in own)
+            is_news, self._sent = gist != self._sent or (forwards and bool(readings)), gist
+            post = Observations(first=self._first, readings=tuple(self._backlog), findings=own, last=last)
         if is_news or (last and self._exchange.state.trains):
             self._exchange.post("observations", post)
 

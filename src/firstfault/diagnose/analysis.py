@@ -37,6 +37,8 @@ class Analysis(Struct, frozen=True, kw_only=True, dict=True):
 def analyse(attempt: Attempt, symptoms: Sequence[Symptom], catalogue: Catalogue) -> Analysis:
     assessed = fatality.assess(symptoms, attempt)
     fates = dict(sorted(assessed.items(), key=lambda pair: preference(*pair)))
+    if finding := findings.stopped_on(attempt.scene, catalogue):
+        return _stopped_on(finding, attempt, fates)
     status, rule = _status(attempt, fates)
     if status == "inconclusive" and (wait := missing.endless_wait(symptoms, attempt)):
         fates = {wait: NOT_SHOWN} | {symptom: its for symptom, its in fates.items() if symptom.event is not wait.event}
@@ -45,18 +47,24 @@ def analyse(attempt: Attempt, symptoms: Sequence[Symptom], catalogue: Catalogue)
     if status != "failed":
         return analysis
     links = edges.link(fates)
-    if finding := findings.stopped_on(attempt.scene, catalogue):
-        return _stopped_on(finding, structs.replace(analysis, edges=links))
     return _with_stand_ins(structs.replace(analysis, edges=links, roots=roots.find(fates, links)), catalogue)
 
 
-def _stopped_on(finding: Symptom, analysis: Analysis) -> Analysis:
+def _stopped_on(finding: Symptom, attempt: Attempt, fates: Fates) -> Analysis:
     """The user has said what counts as the fault. Only a rank's own error, before we signalled it, stands beside it."""
-    found, deadly = roots.find(analysis.fates, analysis.edges), edges.roots_of_deaths(analysis.fates, analysis.edges)
+    links = edges.link(fates)
+    found, deadly = roots.find(fates, links), edges.roots_of_deaths(fates, links)
     others = [root for root in (found.first, *found.rivals, *found.later) if root and root in deadly]
     own = [root for root in others if root.scope == "local" and not root.hearsay and root.family != "unknown"]
-    fates = {finding: Fatality("fatal", "observed", "stopped-on"), **analysis.fates}
-    return structs.replace(analysis, fates=fates, roots=Roots(finding, later=tuple(own)))
+    fates = {finding: Fatality("fatal", "observed", "stopped-on"), **fates}
+    return Analysis(
+        attempt=attempt,
+        status="failed",
+        status_rule="ended-failed",
+        fates=fates,
+        edges=links,
+        roots=Roots(finding, later=tuple(own)),
+    )
 
 
 def _status(attempt: Attempt, fates: Fates) -> tuple[Status, str]:

@@ -10,7 +10,7 @@ from firstfault.catalogue import Catalogue, advice
 from firstfault.catalogue.frames import user_location
 from firstfault.diagnose import thresholds, wording
 from firstfault.diagnose.identify import Attempt
-from firstfault.diagnose.quotes import WITNESS, quote
+from firstfault.diagnose.quotes import WITNESS, is_printed, quote
 from firstfault.diagnose.scene import Scene
 from firstfault.diagnose.symptom import Symptom
 from firstfault.diagnose.training.merging import follows_from_nan, key
@@ -63,7 +63,13 @@ def stopped_on(scene: Scene, catalogue: Catalogue) -> Symptom | None:
 
 def worded(finding: Finding, scene: Scene, catalogue: Catalogue, lang: Lang) -> Cause:
     symptom, tags = _symptom(finding, scene, catalogue, lang), scene.tags | advice.tags_of(finding.frames)
-    return structs.replace(wording.cause(symptom, finding.confidence, finding.ranks, tags, lang), step=finding.step)
+    cause = structs.replace(wording.cause(symptom, finding.confidence, finding.ranks, tags, lang), step=finding.step)
+    if not is_printed(finding):
+        return cause
+    # A log has only the words that the launcher printed, and not the values that they were made of.
+    summary, fix = finding.values.get("summary", ""), finding.values.get("fix")
+    evidence = quote(finding.source, finding.line, finding.values.get("text", ""))
+    return structs.replace(cause, summary=summary, fixes=(fix,) if fix else (), details=(), evidence=(evidence,))
 
 
 def _latest(scene: Scene, catalogue: Catalogue) -> list[Finding]:

@@ -60,7 +60,7 @@ def judge(events: Iterable[Event], catalogue: Catalogue, lang: Lang, *, why: boo
         verdict,
         attempts=tuple(Attempt(number=number, status=one.status, cause=one.cause) for number, one in numbered),
         other_failures=(*verdict.other_failures, *earlier),
-        findings=findings.with_earlier(verdict.findings, parts, catalogue, lang),
+        findings=findings.with_earlier(verdict.findings, parts, catalogue, lang) if restarted else verdict.findings,
         notes=tuple(notes),
     )
 

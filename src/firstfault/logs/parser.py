@@ -20,6 +20,7 @@ from firstfault.logs.identity import Reading, Roster, Seen
 from firstfault.logs.kept import Kept
 from firstfault.logs.launchers import Launchers, sacct_row
 from firstfault.logs.losses import Losses
+from firstfault.logs.own_words import OwnWords
 from firstfault.logs.paste import PROSE, STAND_INS
 from firstfault.logs.prefixes import NOBODY, Line, Writer, first_time
 from firstfault.logs.progress import Counters, counter_in, steps_among
@@ -36,6 +37,7 @@ from firstfault.logs.vocabulary import (
     FATAL,
     LAUNCHER,
     LOSS,
+    OWN,
     TRACEBACK,
     TRIGGER,
     WATCHDOG,
@@ -43,7 +45,7 @@ from firstfault.logs.vocabulary import (
 )
 from firstfault.patterns import lazy
 
-_RERUN = 2 * WATCHDOG  # one more role of a row, beside the vocabulary's
+_RERUN = 2 * OWN  # one more role of a row, beside the vocabulary's
 _FOLLOWING = 4  # lines kept after a message
 _STAMPED_ROWS = 20  # among which a time stamp tells when a run began
 _SILENCE = 400  # rows of other writers, after which a writer's report is taken to be over
@@ -89,6 +91,8 @@ class Parser:
         self._begin_excerpt()
         self._losses = Losses(self._emit)
         self._arrivals = Arrivals()
+        self._own_words = OwnWords()
+        self._told: dict[int, Event] = {}  # by them, in the rows being read
         self._starts: list[int] = []  # the positions at which runs began, in the rows being read
         self._attempts = Attempts(one_process=source.appended)
         self._busy: dict[Writer, _Reports] = {}
@@ -112,6 +116,9 @@ class Parser:
             self._skip()
         roles, literals, tags = self._vocabulary.survey(rows.texts)
         self._tags |= tags
+        self._told = self._own_words.take(rows.texts) if "firstfault" in self._tags else {}
+        if "firstfault" in self._tags:
+            roles = {index: role for index, role in roles.items() if rows.texts[index]} | dict.fromkeys(self._told, OWN)
         for index, text in enumerate(rows.texts):
             if len(text) > 1000:
                 rows.texts[index] = clipped(text, literals.get(index, ()))
@@ -195,6 +202,9 @@ class Parser:
 
     def _read(self, rows: Rows, index: int, role: int) -> None:
         line = self._line(rows, index)
+        if index in self._told:
+            self._emit(self._told[index], line)
+            return
         if line.text in STAND_INS:  # what follows may as well be another node's log as a later run's
             self._close_reports()
             self._attempts.forget()

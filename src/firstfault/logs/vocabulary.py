@@ -10,6 +10,7 @@ from firstfault.logs import (
     crashes,
     launchers,
     losses,
+    own_words,
     python_lines,
     settings,
     severity,
@@ -20,6 +21,7 @@ from firstfault.logs.scanner import Scanner, occurrences
 
 # What a row may be, as bits.
 TRIGGER, TRACEBACK, CRASH, LAUNCHER, BOUNDARY, LOSS, FATAL, ARRIVAL, WATCHDOG = 1, 2, 4, 8, 16, 32, 64, 128, 256
+OWN = 512
 
 
 class Vocabulary:
@@ -36,6 +38,7 @@ class Vocabulary:
             FATAL: severity.LITERALS,
             ARRIVAL: arrivals.LITERALS,
             WATCHDOG: watchdog.LITERALS,
+            OWN: own_words.LITERALS,
         }
         self.roles: dict[bytes, int] = {}
         for role, literals in groups.items():

@@ -69,7 +69,8 @@ def other_findings(verdict: Verdict) -> tuple[Cause, ...]:
 def announcement(finding: Cause, lang: Lang) -> list[str]:
     """The lines that a running job prints. `logs/own_words.py` knows them."""
     where = [*whereabouts(finding, lang), *([place(finding.location)] if finding.location else [])]
-    lines = [tr(lang, f"finding {finding.id}: ", f"发现问题 {finding.id}：") + finding.summary]
+    doubt = tr(lang, " (likely)", "（很可能）") * (finding.confidence != "confirmed")
+    lines = [tr(lang, f"finding {finding.id}{doubt}: ", f"发现问题 {finding.id}{doubt}：") + finding.summary]
     lines += [tr(lang, "  where: ", "  位置：") + tr(lang, ", ", "，").join(where)] if where else []
     lines += [tr(lang, "  fix: ", "  建议：") + fix for fix in finding.fixes[:1]]
     return list(map(printable, lines))

@@ -39,8 +39,8 @@ def _step(finding: Finding) -> float:
 
 
 def _earliest(findings: Sequence[Finding]) -> Finding:
-    """Within a step, the loss comes before the gradients, which carry its NaN to every rank."""
-    first = min(findings, key=lambda finding: (_step(finding), "loss" not in finding.id, finding.rank is None))
+    """Within a step, the loss comes before the gradients, and those before the weights of every rank."""
+    first = min(findings, key=lambda finding: (_step(finding), "loss" not in finding.id, "gradient" not in finding.id))
     tied = [finding for finding in findings if (finding.id, finding.step) == (first.id, first.step)]
     if all(finding.rank == first.rank for finding in tied):
         return first

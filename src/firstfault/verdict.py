@@ -119,6 +119,31 @@ class Reasoning(Struct, frozen=True, kw_only=True):
     left_out: int = 0  # observations beyond those listed
 
 
+class TimeSpent(Struct, frozen=True, kw_only=True):
+    """Seconds, which add up to the wall time."""
+
+    kept: float = 0.0  # in steps that were kept
+    startup: float = 0.0  # before the first step
+    compiling: float = 0.0  # after the first step
+    loader: float = 0.0
+    saves: float = 0.0
+    stalls: float = 0.0
+    restarts: float = 0.0  # from a failed attempt's last step to the next attempt's first
+    repeated: float = 0.0  # in steps that no checkpoint kept, whether or not they have been made again yet
+    unknown: float = 0.0  # in steps that may have been kept or repeated
+    other: float = 0.0  # long pauses between steps, as for an evaluation, and the time after the last step
+
+
+class Goodput(Struct, frozen=True, kw_only=True):
+    """Where a run's wall time went, over all its attempts."""
+
+    share: float  # `seconds.kept` of `wall`; the least that it can be, if some seconds are `unknown`
+    wall: float
+    seconds: TimeSpent
+    repeated_steps: int = 0
+    on_device: bool = False  # the CPU ran ahead of a GPU, which may have been busy while it waited for the loader
+
+
 class Verdict(Struct, frozen=True, kw_only=True):
     """How the last attempt of a job ended, and its first fault if it failed."""
 
@@ -131,4 +156,5 @@ class Verdict(Struct, frozen=True, kw_only=True):
     attempts: tuple[Attempt, ...] = ()  # empty unless there were several
     notes: tuple[str, ...] = ()  # what could not be read, and advice that belongs to no one cause
     findings: tuple[Cause, ...] = ()  # what is wrong with the training although no process died of it, worst first
+    goodput: Goodput | None = None  # of a run folder whose job made steps
     reasoning: Reasoning | None = None  # only when asked for

@@ -14,6 +14,7 @@ from firstfault.diagnose import findings, restarts, thresholds
 from firstfault.diagnose.analysis import Analysis, analyse
 from firstfault.diagnose.classify import Classifier, detected
 from firstfault.diagnose.conclusion import Conclusion
+from firstfault.diagnose.goodput import goodput
 from firstfault.diagnose.identify import attempts, identify
 from firstfault.events.base import Event
 from firstfault.language import Lang, tr
@@ -22,7 +23,8 @@ from firstfault.verdict import Attempt, Cause, Verdict
 
 def judge(events: Iterable[Event], catalogue: Catalogue, lang: Lang, *, why: bool = False) -> Verdict:
     """The verdict on the last attempt, with those of the earlier ones beside it. `why` adds the reasoning."""
-    parts = attempts.split(list(events))
+    events = list(events)
+    parts = attempts.split(events)
     classifier = Classifier(catalogue, lang)
     identified = map(identify, parts[-thresholds.MOST_ATTEMPTS :])
     analyses = [analyse(attempt, classifier.classify(attempt), catalogue) for attempt in identified]
@@ -35,7 +37,7 @@ def judge(events: Iterable[Event], catalogue: Catalogue, lang: Lang, *, why: boo
         for number, analysis in enumerate(analyses)
     ]
     verdicts = [conclusion.verdict() for conclusion in conclusions]
-    verdict = verdicts[judged]
+    verdict = structs.replace(verdicts[judged], goodput=goodput(events))
     notes = [*verdict.notes, *detected.notes(last_scene, lang)]
     if why:
         from firstfault.diagnose.reasoning import reasoning

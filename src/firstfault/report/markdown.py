@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from firstfault import units
 from firstfault.language import Lang, tr
-from firstfault.report import plain, why
+from firstfault.report import plain, training, why
 from firstfault.report.personal import shareable
 from firstfault.verdict import Cause, Evidence, Ground, Observation, Reason, Reasoning, Verdict
 from firstfault.version import __version__
@@ -27,6 +27,8 @@ def render(verdict: Verdict, lang: Lang, *, keep_personal: bool = False) -> str:
     for name, body in _sections(verdict, lang):
         if body:
             blocks += [f"**{plain.heading(name, lang)}**", body]
+    if verdict.goodput:
+        blocks.append(prose(training.goodput_line(verdict.goodput, lang)))
     if verdict.reasoning:
         blocks += _reasoning(verdict.reasoning, lang)
     blocks.append(f"<sub>firstfault {__version__} · {plain.masking_note(lang, keep_personal=keep_personal)}</sub>")

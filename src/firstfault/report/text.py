@@ -16,7 +16,7 @@ from typing import TextIO
 from msgspec import Struct
 
 from firstfault.language import Lang, tr
-from firstfault.report import plain, why_text
+from firstfault.report import plain, training, why_text
 from firstfault.report.safe import printable, rewritten
 from firstfault.report.wrapping import cells, clip, clip_start, head, wrap
 from firstfault.verdict import Verdict
@@ -66,11 +66,12 @@ _CLAIMS = (
     ("details", 2, 3),
     ("evidence", 2, 2),
     ("consequences", 1, 2),
+    ("goodput", 0, _WHOLE),
     *((section, index, _WHOLE) for index in range(8) for section in _LISTS),
     *(("attempts", index, _WHOLE) for index in range(4)),
 )
 _HEAD = ("headline", "tag", "location")
-_UNTITLED = ("details", "more")
+_UNTITLED = ("details", "goodput", "more")
 _BOLD, _DIM, _CODE = "1", "2", "36"
 _STATUS_COLOURS = {"failed": "1;31", "ok": "1;32", "inconclusive": "1;33"}
 
@@ -156,6 +157,7 @@ def _sections(verdict: Verdict, lang: Lang, width: int, paths: Sequence[str]) ->
         ],
         "attempts": _table(plain.earlier_attempts(verdict, lang), width),
         "notes": [_item("  ", note, width) for note in verdict.notes],
+        "goodput": [_item("", training.goodput_line(verdict.goodput, lang), width)] if verdict.goodput else [],
         "more": list(_more(verdict, lang, paths)) if paths and not verdict.reasoning else [],
     }
 

@@ -21,7 +21,7 @@ from firstfault.events.base import Event
 from firstfault.events.job import Launched
 from firstfault.language import Lang, tr
 from firstfault.report import plain, why
-from firstfault.report.html import excerpts, graph, plots, stacks, timeline
+from firstfault.report.html import curves, excerpts, graph, plots, stacks, timeline
 from firstfault.report.personal import shareable
 from firstfault.report.safe import rewritten
 from firstfault.verdict import Verdict
@@ -39,6 +39,7 @@ class _Content(Struct, frozen=True, kw_only=True):
     command: str
     timeline: timeline.Timeline | None
     plots: plots.Plots | None
+    training: curves.Training | None
     stacks: list[stacks.Stack]
     excerpts: list[excerpts.Excerpt]
 
@@ -54,6 +55,7 @@ def render(
         command=next((" ".join(launched.command) for launched in scene.of(Launched)), ""),
         timeline=timeline.timeline(verdict, scene, lang),
         plots=plots.plots(verdict.cause, scene, lang),
+        training=curves.draw(verdict, events, lang),
         stacks=stacks.stacks(verdict.cause, scene, lang),
         excerpts=excerpts.excerpts(verdict, scene, logs),
     )

@@ -151,6 +151,9 @@ class WorkerGroup:
     def clocks(self) -> Mapping[int, Steps]:
         return self.context.recorder.clocks(self.attempt)
 
+    def history(self) -> Sequence[Event]:
+        return self.context.recorder.history()
+
     def take_readings(self) -> Sequence[Reading]:
         return [self._readings.popleft() for _ in range(len(self._readings))]
 

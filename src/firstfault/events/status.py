@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from firstfault.events.base import Frame
+from firstfault.verdict import Goodput
 
 STATUS_FILE = "status.json"
 JOB_STATUS_FILE = "job-status.json"  # a list of every node's, on this node's clock
@@ -26,6 +27,19 @@ class RankStatus(Struct, frozen=True, kw_only=True):
     location: Frame | None = None  # the main thread's innermost frame in the user's code
     last_output: str = ""  # untrusted
     last_output_age: float | None = None  # seconds
+    steps: int | None = None  # that have ended in this attempt
+    step_time: float | None = None  # seconds, lately
+    loader_share: float | None = None  # of that time, 0 to 1
+    loss: float | None = None  # None too while it is NaN or Inf
+    learning_rate: float | None = None
+
+
+class FindingStatus(Struct, frozen=True, kw_only=True):
+    id: str
+    rank: int | None = None
+    step: int | None = None
+    summary: str = ""
+    summary_zh: str = ""
 
 
 class NodeStatus(Struct, frozen=True, kw_only=True):
@@ -36,3 +50,6 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     memory_used: int | None = None
     memory_limit: int | None = None
     ranks: tuple[RankStatus, ...] = ()
+    on_device: bool = False  # the CPU runs ahead of a GPU, which may be busy while it waits for the loader
+    findings: tuple[FindingStatus, ...] = ()
+    goodput: Goodput | None = None  # as far as this node knows

@@ -58,7 +58,7 @@ class Recorder:
         self._command: tuple[str, ...] | None = None
         self._complained = False
         self._held: int | None = None
-        self._name = f"{self.header.host}-{os.urandom(3).hex()}"
+        self.name = f"{self.header.host}-{os.urandom(3).hex()}"
         self._wanted = [Path(run_dir)] if run_dir else []
         self._places = [*self._wanted, *(home / self.header.run for home in layout.homes())]
         self.part = self._create()
@@ -125,6 +125,11 @@ class Recorder:
             clocks = self._steps.clocks()
         return {clock.rank: clock for clock in clocks if clock.attempt == attempt and clock.rank is not None}
 
+    def history(self) -> list[Event]:
+        """Of all attempts, without samples and output, which are most of the bytes."""
+        with self._lock:
+            return [*self._events, *self._steps.clocks(), *self._checkpoints.events]
+
     def events(self, since: int = 0) -> list[Event]:
         """What `reading.load` would give for this part, from that attempt on."""
         with self._lock:
@@ -187,7 +192,7 @@ class Recorder:
         if run not in self._wanted:
             _make_home(run.parent)
         run.mkdir(0o700, parents=True, exist_ok=True)
-        part = run.absolute() / self._name
+        part = run.absolute() / self.name
         is_new = not part.exists()
         try:
             part.mkdir(0o700, exist_ok=True)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from statistics import median
+from statistics import median, median_low
 
 from msgspec import Struct
 
 from firstfault import units
 from firstfault.events.status import NodeStatus, RankStatus
 from firstfault.language import Lang, tr
+from firstfault.report import training
 from firstfault.report.safe import printable
 from firstfault.report.wrapping import cells, clip, clip_start
 
@@ -69,6 +71,29 @@ def overview(nodes: Sequence[NodeStatus], lang: Lang) -> str:
     return line + tr(lang, f"; fullest: {host}, {used} of {limit}", f"；内存最紧张：{host}，{used} / {limit}")
 
 
+def progress(nodes: Sequence[NodeStatus], lang: Lang) -> list[str]:
+    """The step clock, as the median of the ranks, and the goodput."""
+    usual = _typical([rank for node in nodes for rank in node.ranks] or [RankStatus(rank=0, pid=0, state="")])
+    facts = [
+        tr(lang, en, zh).format(show(value))
+        for value, show, en, zh in (
+            (usual.steps, str, "step {}", "step {}"),
+            (usual.step_time, training.short_time, "{} a step", "每步 {}"),
+            (usual.loader_share, _percent, "loader wait {}", "等待数据 {}"),
+            (usual.loss, training.number, "loss {}", "loss {}"),
+            (usual.learning_rate, training.number, "learning rate {}", "学习率 {}"),
+        )
+        if value is not None
+    ]
+    found = [tr(lang, ", ", "，").join(facts)] if facts else []
+    if goodput := next((node.goodput for node in nodes if node.goodput), None):
+        found.append(training.goodput_line(goodput, lang))
+    caveat = training.loader_caveat(lang)
+    if any(node.on_device for node in nodes) and (usual.loader_share or 0) > 0.005 and caveat not in found[-1]:
+        found.append(caveat)
+    return found
+
+
 def lines(nodes: Sequence[NodeStatus], lang: Lang, *, width: int, most: int | None, output: bool = True) -> list[str]:
     """The column titles, then at most `most` rows."""
     rows = [_Row(str(rank.rank), printable(node.host), rank) for node in nodes for rank in node.ranks]
@@ -91,7 +116,11 @@ def compact(node: NodeStatus, lang: Lang) -> list[str]:
     """For the job's log, which has its output already."""
     age, host = units.duration(node.time - node.started, lang), printable(node.host)
     title = tr(lang, f"status of {host} after {age}, ", f"{host} 已运行 {age}，") + overview([node], lang)
-    return [title, *lines([node], lang, width=120, most=9, output=False)]
+    above = [title, *progress([node], lang)]
+    if node.findings:
+        ids = (printable(finding.id) for finding in node.findings)
+        above.append(tr(lang, "Found so far: ", "已发现的问题：") + ", ".join(ids))
+    return [*above, *lines([node], lang, width=120, most=9, output=False)]
 
 
 def _columns(rows: Sequence[_Row], lang: Lang, *, hosts: bool) -> list[_Column]:
@@ -102,6 +131,10 @@ def _columns(rows: Sequence[_Row], lang: Lang, *, hosts: bool) -> list[_Column]:
         _Column("RANK", [row.label for row in rows], right=True),
         _Column(tr(lang, "HOST", "节点"), [clip_start(row.host, 20) if hosts else "" for row in rows], worth=3),
         column("STATE", "状态", lambda s: _state(s, lang), right=False),
+        column("STEP", "STEP", lambda s: "" if s.steps is None else str(s.steps), worth=6),
+        column("TIME", "每步", lambda s: "" if s.step_time is None else training.short_time(s.step_time), worth=0),
+        column("LOADER", "等数据", lambda s: _percent(s.loader_share), worth=4),
+        column("LOSS", "LOSS", lambda s: "" if s.loss is None else training.number(s.loss), worth=3),
         column("CPU", "CPU", lambda s: _percent(s.cpu), worth=5),
         column("MEMORY", "内存", lambda s: _size(s.memory), worth=8),
         column("TREND", "趋势", lambda s: printable(s.memory_curve)[:8], right=False, worth=1),
@@ -161,6 +194,11 @@ _FIGURES: dict[str, float] = {  # each with the least difference from the median
     "gpu_use": 0.2,
     "gpu_memory": 256 << 20,
     "collectives_per_second": 0.5,
+    "steps": 10,
+    "step_time": 0.05,
+    "loader_share": 0.2,
+    "loss": math.inf,  # ranks see different batches
+    "learning_rate": 1e-12,
 }
 
 
@@ -190,5 +228,5 @@ def _typical(ranks: Sequence[RankStatus]) -> RankStatus:
     figures = {name: [value for rank in ranks if (value := getattr(rank, name)) is not None] for name in _FIGURES}
     state, code = Counter(map(_kind, ranks)).most_common(1)[0][0]
     place = Counter(rank.location for rank in ranks).most_common(1)[0][0]
-    medians = {name: median(values) for name, values in figures.items() if values}
+    medians = {name: (median_low if name == "steps" else median)(values) for name, values in figures.items() if values}
     return RankStatus(rank=-1, pid=0, state=state, exit_code=code, location=place, **medians)

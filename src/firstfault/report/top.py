@@ -18,7 +18,7 @@ from firstfault.language import Lang, tr
 from firstfault.record import reading
 from firstfault.report import table
 from firstfault.report.safe import printable, rewritten
-from firstfault.report.wrapping import wrap
+from firstfault.report.wrapping import clip, wrap
 
 T = TypeVar("T")
 
@@ -67,7 +67,12 @@ def _stale(node: NodeStatus, running: bool) -> NodeStatus:
     def unknown(rank: RankStatus) -> RankStatus:
         state = "silent" if running else "ended"
         return RankStatus(
-            rank=rank.rank, pid=rank.pid, state=state, location=rank.location, last_output=rank.last_output
+            rank=rank.rank,
+            pid=rank.pid,
+            state=state,
+            location=rank.location,
+            last_output=rank.last_output,
+            steps=rank.steps,
         )
 
     return replace(node, ranks=tuple(rank if rank.state in _OVER else unknown(rank) for rank in node.ranks))
@@ -80,9 +85,22 @@ def to_json(view: View) -> str:
 def screen(view: View, lang: Lang, *, width: int, height: int | None) -> tuple[list[str], list[str]]:
     """The lines above the table, and the table. With a height, they fit it together."""
     above = [_title(view, lang), *([table.overview(view.nodes, lang)] if view.nodes else [])]
-    above = [line for text in above for line in wrap(text, width)]
+    above = [line for text in (*above, *table.progress(view.nodes, lang)) for line in wrap(text, width)]
+    above += _findings(view, lang, width, None if height is None else max(1, (height - len(above)) // 3))
     most = None if height is None else max(2, height - len(above) - 3)
     return above, table.lines(view.nodes, lang, width=width, most=most)
+
+
+def _findings(view: View, lang: Lang, width: int, most: int | None) -> list[str]:
+    """In full if there is room, or else a line for each, or else only their ids."""
+    found = max((node.findings for node in view.nodes), key=len, default=())  # every node hears of all
+    texts = [printable(f"{finding.id}: {tr(lang, finding.summary, finding.summary_zh)}") for finding in found]
+    whole = [f"{'  ' if at else '! '}{line}" for text in texts for at, line in enumerate(wrap(text, width - 2))]
+    if most is None or len(whole) <= most:
+        return whole
+    if len(texts) > most:
+        texts[most - 1 :] = [printable(", ".join(finding.id for finding in found[most - 1 :]))]
+    return [clip(f"! {text}", width) for text in texts]
 
 
 def _title(view: View, lang: Lang) -> str:

@@ -66,6 +66,9 @@ class Live(Protocol):
     def clocks(self) -> Mapping[int, Steps]:
         """The step clock of each rank here that has begun to train, with its curves since this attempt began."""
 
+    def history(self) -> Sequence[Event]:
+        """This node's events so far, of all attempts, without samples and output."""
+
     def take_readings(self) -> Sequence[Reading]:
         """Those that the witnesses here have sent since the last call. For the training monitor alone."""
 

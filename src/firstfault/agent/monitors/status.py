@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections import deque
+from collections.abc import Sequence
+from typing import get_args
 
 import msgspec
 
@@ -13,11 +15,16 @@ from firstfault.agent.monitors.api import Live, Monitor, Rank
 from firstfault.agent.monitors.poller import CpuThrottle
 from firstfault.catalogue.frames import user_location
 from firstfault.diagnose.detectors.trend import Series, by_rank, sparkline
-from firstfault.events.base import Frame
+from firstfault.diagnose.goodput import goodput
+from firstfault.diagnose.scene import Scene
+from firstfault.diagnose.training.pace import latest_findings, pace
+from firstfault.events.base import Event, Frame
 from firstfault.events.machine import RankUsage, Sample
-from firstfault.events.status import JOB_STATUS_FILE, STATUS_FILE, NodeStatus, RankStatus
+from firstfault.events.status import JOB_STATUS_FILE, STATUS_FILE, FindingStatus, NodeStatus, RankStatus
+from firstfault.events.training import Finding, Steps
 from firstfault.events.witnessed import Answer
 from firstfault.host.processes import stat_fields
+from firstfault.language import Lang
 
 _INTERVAL = 2.0
 _PROBE_TIMEOUT = 0.3
@@ -63,6 +70,8 @@ class Status(Monitor):
         memory = by_rank(recent[:: -max(1, len(recent) // 40)][::-1], lambda usage: usage.total_memory)
         last = recent[-1] if recent else Sample()
         usages = {usage.rank: usage for usage in last.ranks}
+        clocks, history = self._live.clocks(), self._live.history()
+        statuses = (self._rank(r, usages.get(r.rank), memory.get(r.rank), answers.get(r.pid)) for r in ranks)
         status = NodeStatus(
             host=os.uname().nodename,
             time=now,
@@ -70,11 +79,14 @@ class Status(Monitor):
             world_size=self._live.world_size,
             memory_used=last.memory_used,
             memory_limit=last.memory_limit,
-            ranks=tuple(self._rank(r, usages.get(r.rank), memory.get(r.rank), answers.get(r.pid)) for r in ranks),
+            ranks=tuple(_with_pace(rank, clocks.get(rank.rank)) for rank in statuses),
+            on_device=any(clock.on_device for clock in clocks.values()),
+            findings=_findings(history),
+            goodput=goodput(history, now),
         )
         self._live.publish(STATUS_FILE, msgspec.json.encode(status))
-        if statuses := self._live.coordinator.share_status(status):
-            self._live.publish(JOB_STATUS_FILE, msgspec.json.encode(statuses))
+        if nodes := self._live.coordinator.share_status(status):
+            self._live.publish(JOB_STATUS_FILE, msgspec.json.encode(nodes))
         return status
 
     def _rank(self, rank: Rank, usage: RankUsage | None, memory: Series | None, answer: Answer | None) -> RankStatus:
@@ -115,6 +127,26 @@ class Status(Monitor):
         counts = self._counts.get(rank.rank, deque())
         still = len(counts) > 1 and counts[-1][1] == counts[-2][1]
         return still and bool(answer and any(group.enqueued > group.completed for group in answer.groups))
+
+
+def _with_pace(status: RankStatus, clock: Steps | None) -> RankStatus:
+    return msgspec.structs.replace(status, **msgspec.structs.asdict(pace(clock))) if clock else status
+
+
+def _findings(history: Sequence[Event]) -> tuple[FindingStatus, ...]:
+    """In both languages, since whoever runs `top` chooses one."""
+    if not (found := latest_findings(history)):
+        return ()
+    from firstfault import catalogue
+    from firstfault.diagnose.findings import worded
+
+    scene = Scene(history)
+
+    def status(finding: Finding) -> FindingStatus:
+        en, zh = (_text(worded(finding, scene, catalogue.load(), lang).summary) for lang in get_args(Lang))
+        return FindingStatus(id=finding.id, rank=finding.rank, step=finding.step, summary=en, summary_zh=zh)
+
+    return tuple(map(status, found))
 
 
 def _state(rank: Rank, *, waiting: bool) -> str:

@@ -321,6 +321,8 @@ class Agent:
         code = self._workers.close(failure)
         shutdown.name_leftovers(self._group)
         context.close_record()
+        if context.metrics:
+            context.metrics.close(failed=bool(failure or code), verdict=failure.verdict if failure else None)
         if failure:
             context.flush_output(last=False)
             self._announce(failure)

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import TYPE_CHECKING
 
 from firstfault import log, units
 from firstfault.agent.monitors.flight import flight_environment, recorder_environment
@@ -24,6 +25,9 @@ from firstfault.process.handle import ProcessHandle
 from firstfault.process.output.relay import Relay
 from firstfault.record.recorder import Recorder
 from firstfault.witness.server import WitnessServer
+
+if TYPE_CHECKING:
+    from firstfault.agent.monitors.metrics import MetricsFile
 
 
 class Listener:
@@ -51,6 +55,7 @@ class Context:
         self.witnesses = WitnessServer(
             self._hear_witness, debug=options.debug, warn=self.notices.warn, checks=options.training_checks
         )
+        self.metrics = self._metrics_file(options.metrics_file) if options.metrics_file else None
         self.listener = Listener()
         self._waking: set[ProcessHandle] = set()
         self.signalled: Signalled | None = None  # the first signal that ends the job
@@ -130,6 +135,11 @@ class Context:
             self.notices.say(tr(self.options.lang, en, f"作业输出中有 {units.size(lost)} 无法写出，已被丢弃"))
             if last:
                 self.relay.flush(hurried, last=True)
+
+    def _metrics_file(self, path: str) -> MetricsFile:
+        from firstfault.agent.monitors.metrics import MetricsFile
+
+        return MetricsFile(path, self.recorder, self.notices)
 
     def _wake_side_processes(self) -> None:
         """One that was stopped would hold the job up. Not at once: a scheduler may be about to suspend us too."""

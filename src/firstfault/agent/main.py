@@ -70,6 +70,8 @@ def _supervised(agent: Callable[[Context], Agent], options: Options, policy: Pol
             context.notices.say(str(error))
             context.recorder.discard_if_empty()
             context.close_record()
+            if context.metrics:
+                context.metrics.close(failed=True)
             context.flush_output(last=True)
             return 2
         return min(code, 1) if options.plain_exit else code

@@ -55,10 +55,18 @@ def families(text: str) -> tuple[str, ...]:
 
 
 def _file_to_write(text: str) -> str:
-    """A folder that is missing on one node is no reason to refuse the job, so that gets a warning later."""
-    if not text or text.endswith(os.sep) or os.path.isdir(text):
+    """It will be replaced, which must not happen to a device, or to a script that was taken for the flag's value."""
+    path = os.path.realpath(text)
+    folder = os.path.dirname(path)
+    if not text or text.endswith(os.sep) or (os.path.exists(text) and not os.path.isfile(text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not the name of a file: give one such as firstfault.prom")
-    return os.path.abspath(text)
+    if text.endswith((".py", ".sh")):
+        raise argparse.ArgumentTypeError(f"{text!r} looks like a script: give a name such as firstfault.prom")
+    if not os.path.isdir(folder):
+        raise argparse.ArgumentTypeError(f"there is no folder {folder!r}: make it first")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise argparse.ArgumentTypeError(f"cannot write in the folder {folder!r}: choose another")
+    return path
 
 
 def add_shutdown_timeout(parser: JobParser) -> None:

@@ -38,6 +38,8 @@ def main(channel: socket.socket) -> None:
         Agent(context, workers, RendezvousHandler()).run()
     else:
         context.recorder.discard_if_empty()
+        if context.metrics:
+            context.metrics.close(failed=True)
 
 
 if __name__ == "__main__":

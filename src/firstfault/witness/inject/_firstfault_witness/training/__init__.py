@@ -48,3 +48,12 @@ def _start() -> None:
         copies.start()
     if hooks.wanted("optimizer"):
         learning.start()
+    if hooks.wanted("sampling"):
+        hooks.guarded(_start_sampling)()
+
+
+def _start_sampling() -> None:
+    from _firstfault_witness.training import batches, sharing  # they need ctypes, which a Python may lack
+
+    batches.start()
+    sharing.start()

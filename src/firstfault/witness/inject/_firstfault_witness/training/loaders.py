@@ -34,9 +34,9 @@ class Pass:
         self.frames: list[dict[str, Any]] = []  # where the script asked for the first batch
         self.batches = 0  # that were delivered
         self.trained = 0  # of those, the ones that a backward pass followed
-        self.indices: Any = None  # what the sampler gave for the latest batch, if that is known
+        self.indices: Any = None  # what the sampler gave for the latest batch, or the one that failed, if that is known
         self.drawn: deque[Any] = deque(maxlen=_AHEAD)
-        self.ended = False
+        self.ended = False  # the latest request got no batch
         self.inner = False  # it feeds another loader
         self.unused = 0  # batches that came since a backward pass
         self.waited = 0.0  # for those, and for the workers to start
@@ -196,6 +196,8 @@ def _raise(thread: int, run: Pass | None) -> None:
     seconds = _end(thread)
     if run is not None:
         run.ended = True
+        if run.drawn:  # the script may catch the error and ask for the next batch
+            run.indices = run.drawn.popleft()
         if run.trained * 2 > run.batches:  # stopping the workers is part of an epoch's cost
             state.training_wait += seconds
 
@@ -206,7 +208,7 @@ def _return(call: _Call, result: Any) -> None:
     if run is None:
         return
     if call.iterator is not None:
-        state.unanswered = False
+        state.unanswered = run.ended = False
         run.batches += 1
         run.indices = run.drawn.popleft() if run.drawn else None
         if call.has_grad():

@@ -67,6 +67,7 @@ def watch_paddle(paddle: Any) -> None:
     framework = Paddle(paddle, core)
     steps = _Steps(paddle, framework)
     OnLookup(paddle.optimizer.Optimizer, "_create_multi_tensor_dict", hooks.guarded(steps.optimizer_made))
+    OnLookup(paddle.optimizer.AdamW, "__init__", hooks.guarded(steps.optimizer_made))  # it skips its base class's
     OnLookup(paddle.Tensor, "backward", hooks.guarded(steps.backward))
     OnLookup(paddle.amp.AmpScaler, "__init__", hooks.guarded(numerics.scaler_made))
     if hooks.reads_tensors():

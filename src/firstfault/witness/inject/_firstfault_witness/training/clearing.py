@@ -38,6 +38,7 @@ class _Window:
         self.frames: list[dict[str, Any]] = []
         self.steps = clock.state.steps
         self.shared = False  # another optimizer has stepped meanwhile
+        self.sharded = False  # FSDP adds up the gradients elsewhere until it reduces them
 
 
 class Tally:
@@ -80,6 +81,7 @@ def _step_ends(framework: Framework, followed: Followed, optimizer: Any) -> None
         window = _open[followed.number] = _Window(followed, inspection.spread(fed, _PROBES))
         probes = [groups[group][place] for group, place in window.places]
         window.keys = [id(probe) for probe in probes]
+        window.sharded = any(map(framework.is_sharded, probes))
         window.addresses = {id(probe): framework.address(framework.gradient(probe)) for probe in probes}
         _read(framework, window, optimizer)
 
@@ -159,6 +161,6 @@ def _judge(seen: Inspection, window: _Window, kept: set[int]) -> None:
     if stale:
         tally.stale += 1
         tally.names, tally.frames = stale[:4] if len(stale) < len(items) else [], window.frames
-    elif thrown_away and new_batches and len(window.sites) == 1 and not window.shared:
+    elif thrown_away and new_batches and len(window.sites) == 1 and not (window.shared or window.sharded):
         tally.discarded += 1
         tally.passes, tally.frames = len(window.batches), window.frames

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+from _thread import get_ident
 
 from _firstfault_witness import procfs, stacks
 
@@ -50,6 +51,7 @@ def look(thread: int, native_id: int, loop: Collection[CodeType]) -> tuple[str, 
     """
     state = procfs.thread_state(native_id)  # first, since the thread would wait for the GIL while we read its stack
     frames = stacks.thread_frames()
+    del frames[get_ident()]  # our own frame would close a cycle, and keep the script's variables alive
     places = stacks.of_frame(frames.get(thread))
     if not (state and places):
         return None

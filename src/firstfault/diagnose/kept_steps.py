@@ -11,7 +11,7 @@ from firstfault.diagnose.scene import Scene
 from firstfault.events.checkpoints import Loaded, Restored, Saved, TrainingState
 from firstfault.events.job import Ended, Stopping
 from firstfault.events.machine import CutOff
-from firstfault.events.training import Steps
+from firstfault.events.training import Finding, Steps
 
 _Point = tuple[int, int]  # an attempt's place in its chain, and a count of its steps
 
@@ -67,6 +67,8 @@ def _traced(chain: Sequence[Scene]) -> list[Kept]:
 def _origin(chain: Sequence[Scene], saves: Sequence[tuple[_Point, Saved]]) -> _Point | Literal["scratch", "unknown"]:
     """Where the last of these attempts began."""
     *earlier, restart = chain
+    if any(finding.id == "resume.from-scratch" for finding in restart.of(Finding)):
+        return "scratch"
     began = {mark for mark, _ in _states(restart, "start")}
     first = next((states for scene in earlier if (states := _states(scene, "start"))), [])
     as_at_first = any(mark in began for mark, _ in first)

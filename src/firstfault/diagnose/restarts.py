@@ -10,9 +10,11 @@ from msgspec import Struct
 
 from firstfault.diagnose.scene import Scene
 from firstfault.diagnose.wording import without_subject
+from firstfault.events.checkpoints import Saved, TrainingState
 from firstfault.events.job import Launched, RankStarted
 from firstfault.events.logged import Progress, Setting
 from firstfault.events.stall import Snapshot
+from firstfault.events.training import Steps
 from firstfault.language import Lang, tr
 from firstfault.patterns import lazy
 from firstfault.verdict import Cause
@@ -40,8 +42,18 @@ def is_futile(earlier: Failure, later: Failure) -> bool:
     if (first.id, first.location, without_subject(first)) != (second.id, second.location, without_subject(second)):
         return False
     reached = _counters(earlier.scene), _counters(later.scene)
+    if reached[0] != reached[1] or _steps(earlier.scene) != _steps(later.scene):
+        return False
+    # Steps count from 1 in each attempt, and so may the script's own counter: the weights tell where they began.
+    began = _first_weights(earlier.scene), _first_weights(later.scene)
+    if began[0] and began[0] == began[1]:
+        return _last_save(later.scene) in ((), _last_save(earlier.scene))
+    if _last_save(earlier.scene) or _last_save(later.scene):
+        return False
     if any(reached):
-        return reached[0] == reached[1]
+        return True
+    if _steps(later.scene):  # it may have resumed from a checkpoint that we did not see
+        return False
     return _lasted(later.scene) < _BRIEF and _collectives(later.scene) <= _collectives(earlier.scene)
 
 
@@ -67,6 +79,21 @@ def repeat_offender(failures: Sequence[Failure], lang: Lang) -> list[str]:
 def _counters(scene: Scene) -> tuple[object, ...]:
     last = {progress.rank: progress for progress in scene.of(Progress)}
     return max(((_EPOCH.findall(progress.text), progress.step or 0) for progress in last.values()), default=())
+
+
+def _steps(scene: Scene) -> int:
+    return max((clock.count for clock in scene.of(Steps)), default=0)
+
+
+def _first_weights(scene: Scene) -> list[tuple[int, ...]]:
+    """What the first rank's optimizers began from, or were restored to."""
+    states = [state for state in scene.of(TrainingState) if state.after != "save"]
+    first = min((state.rank or 0 for state in states), default=0)
+    return [state.digests for state in states if (state.rank or 0) == first]
+
+
+def _last_save(scene: Scene) -> tuple[object, ...]:
+    return max(((save.step, save.path) for save in scene.of(Saved) if save.step), default=())
 
 
 def _lasted(scene: Scene) -> float:

@@ -52,9 +52,10 @@ class TrainingState(Reading, frozen=True, kw_only=True):
     after: Literal["start", "restore", "save"] = "start"  # `start` is this optimizer's first step
     optimizer: int = 0  # counted from 1 in this process
     optimizer_type: str = ""
+    world_size: int = 1
     layout: int = 0  # a digest of the shapes of its parameters; only equal layouts can be compared
     digests: tuple[int, ...] = ()  # of a few values of each of a few parameters
-    orders: tuple[str, ...] = ()  # for each, whether those values rise or fall: rounding and a few steps keep most
+    orders: tuple[int, ...] = ()  # for each, below a leading 1, a bit for each value: whether the next is greater
     has_state: bool = False  # it holds moments or the like, and they are not all zero
     frames: tuple[Frame, ...] = ()  # not after a save
 

@@ -14,6 +14,7 @@ from _firstfault_witness.training import (
     learning,
     loaders,
     numerics,
+    states,
     timing,
 )
 
@@ -48,6 +49,8 @@ def _start() -> None:
         copies.start()
     if hooks.wanted("optimizer"):
         learning.start()
+    if hooks.wanted("resume"):
+        states.start()
     if hooks.wanted("sampling"):
         hooks.guarded(_start_sampling)()
 

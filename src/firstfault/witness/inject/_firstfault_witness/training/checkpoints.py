@@ -18,7 +18,7 @@ from _firstfault_witness.training.like_importlib_bootstrap import FAILED, Call, 
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Iterable, Sequence
+    from typing import Any, Callable, Sequence
 
 OPENING = 20  # steps in which a script may still resume, as it does after a warm-up
 _REPORTS = 16  # of each kind of load or restore
@@ -32,7 +32,7 @@ _INNER_CALLERS = ("torch.storage", _DCP + "_async_thread_executor")
 at_save_end = hooks.Moment()  # on the thread that saved, still below the script's line; with the seconds
 at_checkpoint = hooks.Moment()  # weights have been saved; on any thread
 at_restore = hooks.Moment()  # weights or an optimizer's state may have been replaced
-models: list[Callable[[], Iterable[Sequence[contents.Shape]]]] = []  # each gives the shapes of those in training
+models: deque[list[contents.Shape]] = deque(maxlen=8)  # the shapes of the parameters of each one in training
 
 
 class _Transfer(contents.Contents):
@@ -49,7 +49,7 @@ class _Transfer(contents.Contents):
         self.inodes = (0, 0)  # of the file, and of its folder
 
     def look_at(self, value: object) -> None:
-        self.add(value, (model for known in models for model in known()))
+        self.add(value, tuple(models))
 
     def fields(self) -> dict[str, Any]:
         held = {"weights": self.weights, "optimizer": self.optimizer}
@@ -180,7 +180,7 @@ def _save(value_at: int | None, place_at: int, values: tuple[str, ...], places: 
             clock.spend("save", transfer.seconds)
             at_save_end(transfer.seconds)
         if is_checkpoint and call.result is not FAILED:
-            transfer.frames = _own_frames()
+            transfer.frames = own_frames()
             _when_written(transfer, call)
 
     return begin, end
@@ -286,7 +286,7 @@ def _load(place_at: int, places: tuple[str, ...]) -> _Hooks:
         else:
             transfer.look_at(call.result)
         if _has_room("loaded", transfer.weights or transfer.optimizer):  # a dataset may load thousands of files
-            transfer.frames = _own_frames()
+            transfer.frames = own_frames()
             link.send("loaded", transfer.fields())
             if place_at or transfer.weights or transfer.optimizer:
                 at_restore()
@@ -305,7 +305,7 @@ def _restore(part: str) -> _Hooks:
         del _state.restoring[get_ident()]
         if call.result is FAILED or not _has_room("restored", part):
             return
-        fields = {"part": part, "step": clock.state.steps, "frames": _own_frames()}
+        fields = {"part": part, "step": clock.state.steps, "frames": own_frames()}
         if part == "weights" and isinstance(call.result, tuple):
             fields.update(_keys(call.argument(1, "state_dict"), *call.result))
         link.send("restored", fields)
@@ -339,7 +339,7 @@ def _path(place: Any) -> str:
         return ""
 
 
-def _own_frames() -> list[dict[str, Any]]:
+def own_frames() -> list[dict[str, Any]]:
     """Few, since they are stored with every save."""
     return [frame for frame in hooks.here() if "-packages/" not in frame["file"]][-3:]
 

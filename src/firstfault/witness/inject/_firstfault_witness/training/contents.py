@@ -42,7 +42,7 @@ class Contents:
                 if any(mark in name for mark in _PADDLE_STATE) and name[-1:].isdigit():
                     self.optimizer = True
                     continue
-                self.weights = self.weights or name.endswith(_NAMES_OF_WEIGHTS)
+                self.weights = self.weights or name.endswith(_NAMES_OF_WEIGHTS) or name == "bias"
                 shapes[shape_of(item)] += 1
             elif issubclass(kind, layers):
                 self.weights = True

@@ -9,12 +9,14 @@ import pytest
 from msgspec.structs import replace
 from training.timelines import attempt
 
-from firstfault import api
+from firstfault import api, catalogue
 from firstfault.diagnose.goodput import goodput
 from firstfault.diagnose.training.pace import pace
 from firstfault.events.base import Frame
+from firstfault.events.logged import Progress
 from firstfault.events.status import FindingStatus, NodeStatus, RankStatus
 from firstfault.events.training import Finding, Steps
+from firstfault.logs import reader
 from firstfault.report import table, top
 from firstfault.report.html import curves, page
 from firstfault.report.wrapping import cells
@@ -99,6 +101,16 @@ def test_a_job_that_makes_no_steps_shows_nothing_new():
     lines = table.compact(view([RankStatus(rank=0, pid=1, state="running")]).nodes[0], "en")
 
     assert lines[1:] == ["RANK  STATE", "   0  running"]
+
+
+@pytest.mark.parametrize("lang", ["en", "zh"])
+def test_the_status_in_a_log_is_not_taken_for_the_jobs_own_progress(lang):
+    ranks = (replace(RANK, steps=step) for step in (7, 8, 9))
+    log = "".join(f"firstfault: {line}\n" for rank in ranks for line in table.compact(view([rank]).nodes[0], lang))
+
+    events = reader.read_text(log, catalogue.load().triggers, source="job.log")
+
+    assert not [event for event in events if isinstance(event, Progress)]
 
 
 def drawn(events, **cause):

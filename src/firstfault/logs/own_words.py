@@ -13,7 +13,7 @@ from firstfault.events.training import FINDING_FAMILIES, Finding
 from firstfault.patterns import lazy
 
 _MARK = "firstfault: "
-LITERALS = (f"{_MARK}finding ", f"{_MARK}发现问题 ", f"{_MARK}--stop-on ")
+LITERALS = (f"{_MARK}finding ", f"{_MARK}发现问题 ", f"{_MARK}--stop-on ", f"{_MARK}step ")
 
 _ID = rf"((?:{'|'.join(FINDING_FAMILIES)})\.[\w-]+)"
 _FINDING = lazy(rf"(?:finding|发现问题) {_ID}( \(likely\)|（很可能）)?(?:: |：)(.*)")
@@ -47,7 +47,7 @@ class OwnWords:
                     latest.values["fix"] = found[1]
             elif found := _STOP.match(words):
                 told[index] = Stopping(reason="finding", finding=found[1])
-            else:
+            elif not words.startswith("step "):  # --status-every prints that of a job that hangs, too
                 if words.startswith(_FINISHED):
                     told[index] = Finished(text=text.rstrip())
                 rows = list(self._of_findings(index, [row[margin:] for row in texts[index : index + _LONGEST_REPORT]]))

@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+import threading
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -139,6 +140,19 @@ def test_a_node_that_outlives_the_first_says_that_the_job_failed_and_a_later_job
     later = Launcher(tmp_path, 16).start()
     later.end()
     assert later.has_the_file()
+
+
+def test_a_disk_that_does_not_answer_does_not_keep_the_launcher_from_ending(tmp_path, monkeypatch):
+    answered = threading.Event()
+    monkeypatch.setattr("firstfault.agent.monitors.metrics._CLOSE_TIMEOUT", 0.01)
+    monkeypatch.setattr(os, "fchmod", lambda *_: answered.wait())
+    launcher = Launcher(tmp_path, 0).start()
+
+    launcher.end()
+    assert not launcher.path.exists()
+
+    answered.set()
+    wait_until(lambda: scraped(launcher.path).value("job_state", state="succeeded"), "the last write")
 
 
 def test_a_real_job_keeps_the_file_up_to_date_through_a_restart_and_leaves_its_cause(jobs):

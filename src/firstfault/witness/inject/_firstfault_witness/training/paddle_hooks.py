@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import sys
+from sys import _getframe
 
-from _firstfault_witness.taps import OnLookup, disguise, hide_frame
+from _firstfault_witness.taps import OnLookup, disguise, hide_frame, when_imported
 from _firstfault_witness.training import clock, hooks, inspection, models, numerics
 from _firstfault_witness.training.paddle_framework import Paddle
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any, Callable
+
+# Fleet's wrappers that update the weights without calling the `step` of the optimizer inside them.
+_STEPPING_WRAPPERS = {
+    "meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer": (
+        "DygraphShardingOptimizer",
+        "DygraphShardingOptimizerV2",
+    ),
+    "utils.mix_precision_utils": ("MixPrecisionOptimizer",),
+}
 
 
 class _Steps:
@@ -35,11 +46,20 @@ class _Steps:
             if vars(owner)[name] not in self._wrappers and type(vars(owner)[name]).__name__ == "function":
                 setattr(owner, name, self._counting(name, vars(owner)[name]))
 
+    def watch_wrappers(self, module: Any) -> None:
+        for name in _STEPPING_WRAPPERS[module.__name__.partition(".fleet.")[2]]:
+            owner = getattr(module, name, None)
+            if owner is not None:
+                owner.step = self._counting("step", owner.step)
+
     def _counting(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         def method(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
             counts = not self._depth and self._is_eager()
+            inner = optimizer
+            while "_inner_opt" in vars(inner):
+                inner = inner._inner_opt
             if counts:
-                clock.before_step(self._framework, optimizer, name == "step" and bool(arguments or keywords))
+                clock.before_step(self._framework, inner, name == "step" and bool(arguments or keywords))
             self._depth += 1
             try:
                 result = original(optimizer, *arguments, **keywords)
@@ -49,7 +69,7 @@ class _Steps:
             finally:
                 self._depth -= 1
             if counts:
-                self._ended(self._framework, optimizer)
+                self._ended(self._framework, inner)
             return result
 
         disguise(method, original, name)
@@ -61,6 +81,15 @@ class _Steps:
             facts = self._framework.describe(output)
             clock.backward_begins(self._framework, output if facts and facts[1] == 1 else None)
 
+    def backward_of(self, outputs: Any) -> None:
+        """Recomputation runs one backward pass inside another."""
+        frame: FrameType | None = _getframe()
+        while frame is not None:
+            if frame.f_code.co_name == "backward" and frame.f_globals.get("__name__", "").startswith("paddle."):
+                return
+            frame = frame.f_back
+        self.backward(outputs[0] if isinstance(outputs, (list, tuple)) and len(outputs) == 1 else outputs)
+
 
 def watch_paddle(paddle: Any) -> None:
     core = sys.modules.get("paddle.base.core") or sys.modules["paddle.fluid.core"]
@@ -69,9 +98,28 @@ def watch_paddle(paddle: Any) -> None:
     OnLookup(paddle.optimizer.Optimizer, "_create_multi_tensor_dict", hooks.guarded(steps.optimizer_made))
     OnLookup(paddle.optimizer.AdamW, "__init__", hooks.guarded(steps.optimizer_made))  # it skips its base class's
     OnLookup(paddle.Tensor, "backward", hooks.guarded(steps.backward))
+    _watch_autograd(paddle.autograd, hooks.guarded(steps.backward_of))
+    for name in _STEPPING_WRAPPERS:
+        when_imported("paddle.distributed.fleet." + name, hooks.guarded(steps.watch_wrappers))
     OnLookup(paddle.amp.AmpScaler, "__init__", hooks.guarded(numerics.scaler_made))
     if hooks.reads_tensors():
         _watch_models(paddle, core, framework)
+
+
+def _watch_autograd(autograd: Any, notice: Callable[[Any], None]) -> None:
+    """Fleet's pipeline calls this function instead of a tensor's method."""
+    original = autograd.backward
+
+    def backward(*arguments: Any, **keywords: Any) -> Any:
+        notice(arguments[0] if arguments else keywords.get("tensors"))
+        try:
+            return original(*arguments, **keywords)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+
+    disguise(backward, original, "backward")
+    autograd.backward = backward
 
 
 def _watch_models(paddle: Any, core: Any, framework: Paddle) -> None:

@@ -29,6 +29,7 @@ class Timing(Reading, frozen=True, kw_only=True):
     recompiles: int = 0  # steps in which a function was compiled again
     reason: str = ""  # the compiler's, for the latest of those
     role: str = ""  # the line that began a backward pass
+    replicas: int | None = None  # the first rank of its data-parallel group, if it is known to be in one
     pipelined: bool = False  # it sent to or received from a single rank
     on_device: bool = False  # the CPU runs ahead, so its waits need not be the accelerator's
     # Seconds in the steps that were timed on the accelerator, as a whole and its part. For `loader` and `save`: the

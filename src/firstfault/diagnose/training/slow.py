@@ -92,6 +92,11 @@ class Span:
         return min(1.0, parts / wholes) if len(pairs) >= _RECURS else None
 
     @cached_property
+    def role(self) -> str | int:
+        replicas = self.windows[-1].replicas
+        return Counter(window.role for window in self.windows).most_common(1)[0][0] if replicas is None else replicas
+
+    @cached_property
     def waiting(self) -> float:
         lost, seconds = self.recurring(_waited)
         return min(1.0, lost / seconds)
@@ -142,7 +147,7 @@ class SlowCheck(Check):
         newest = max(windows[-1].time or 0.0 for windows in self._windows.values())
         spans = {}
         for rank, windows in self._windows.items():
-            if newest - (windows[-1].time or 0.0) <= length / 2:  # or else it has left the training
+            if ended or newest - (windows[-1].time or 0.0) <= length / 2:  # or else it has left the training
                 spans[rank] = Span(_latest(windows, length), ended=ended)
         return spans
 
@@ -175,10 +180,9 @@ def _latest(windows: deque[Timing], length: float) -> list[Timing]:
 def _examine(spans: Mapping[int, Span]) -> list[Finding]:
     """Worst first."""
     found = [finding for kind in _IDS if (finding := _spending(kind, spans))]
-    roles: dict[str, dict[int, Span]] = defaultdict(dict)
+    roles: dict[str | int, dict[int, Span]] = defaultdict(dict)
     for rank, span in spans.items():
-        usual = Counter(window.role for window in span.windows).most_common(1)[0][0]
-        roles[usual][rank] = span
+        roles[span.role][rank] = span
     late = next(filter(None, map(_straggler, roles.values())), None)
     if late and not any(finding.ranks and set(late.ranks) <= set(finding.ranks) for finding in found):
         # What the other ranks spend is free, since they would only wait the longer.
@@ -293,9 +297,12 @@ def _late_hosts(spans: Mapping[int, Span]) -> tuple[int, dict[int, float]]:
 
 
 def _late_devices(spans: Mapping[int, Span]) -> tuple[int, dict[int, float]]:
-    """The same by how long each accelerator takes from the averaged gradients to the next backward pass."""
+    """The same by how long each accelerator takes from the averaged gradients to the next backward pass.
+
+    Only of replicas is it known that they meet in the backward pass.
+    """
     leads = {rank: lead for rank, span in spans.items() if (lead := span.probed("lead")) is not None}
-    if len(leads) < 2:
+    if len(leads) < 2 or any(span.windows[-1].replicas is None for span in spans.values()):
         return 0, {}
     usual = sorted(leads, key=leads.__getitem__)[(len(leads) - 1) // 2]
 

@@ -11,6 +11,7 @@ import sys
 from _thread import get_ident
 
 from _firstfault_witness import procfs, stacks
+from _firstfault_witness.training import checkpoints
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,7 +29,6 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 _PARTS = (
     ("loader", ("/torch/utils/data/", "/torchdata/", "/paddle/io/", "/paddle/fluid/dataloader/")),
     ("save", ("/distributed/checkpoint/", "/torch/serialization.py", "/paddle/framework/io.py", "/safetensors/")),
-    ("writer", ("npyio.py", "/_npyio_impl.py", "/joblib/numpy_pickle.py")),
     ("meeting", ("/torch/distributed/", "/torch/nn/parallel/", "/torch/futures/", "/paddle/distributed/")),
     ("engine", ("/torch/autograd/", "/paddle/autograd/", "/dygraph/tensor_patch_methods.py", "/varbase_patch_")),
     ("model", ("/torch/nn/modules/", "/paddle/nn/layer/")),
@@ -57,7 +57,9 @@ def look(thread: int, native_id: int, loop: Collection[CodeType]) -> tuple[str, 
         return None
     parts = [_part(frame.f_code) for frame, _ in places]
     activity = _activity(places, parts, loop)
-    if state == b"S" and "save" not in parts and _is_waiting(places, parts):
+    if checkpoints.is_saving(thread):  # a distributed checkpoint has collectives of its own
+        activity = "save"
+    elif state == b"S" and _is_waiting(places, parts):
         activity = "wait"
     elif parts[-1] == "loader" and "/paddle/" in places[-1][0].f_code.co_filename:
         places += _paddles_fetcher(frames.values())
@@ -83,7 +85,7 @@ def _activity(places: stacks.Places, parts: list[str], loop: Collection[CodeType
     if "loader" in parts:
         return "loader"
     for at, (frame, _) in enumerate(places):
-        if parts[at] in ("save", "writer") and "save" in frame.f_code.co_name:
+        if parts[at] == "save" and "save" in frame.f_code.co_name:
             return "save"
         if parts[at] == "model":
             break

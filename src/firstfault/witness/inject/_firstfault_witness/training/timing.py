@@ -10,13 +10,15 @@ from sys import _getframe
 from time import monotonic, thread_time
 
 from _firstfault_witness import identity, link, procfs, stacks, transfers
-from _firstfault_witness.training import clock, compiles, device_time, hooks, loaders, profiler
+from _firstfault_witness.training import clock, compiles, device_time, hooks, loaders, models, profiler
 from _firstfault_witness.training.compiles import Recompiled
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType
     from typing import Any
+
+    from _firstfault_witness.training.framework import Framework
 
 _SHORTEST, _LONGEST = 0.5, 60.0  # seconds of a window, which grows with the job
 _GROWTH = 32
@@ -65,6 +67,7 @@ class _State:
         self.native_id = 0
         self.loop: set[CodeType] = set()
         self.role = ""
+        self.replicas: int | None = None
         self.wants_role = True
         self.busy = allocate_lock()
 
@@ -101,14 +104,16 @@ def _tick(_: bool) -> None:
     _state.latest = totals
 
 
-def _backward(*_: object) -> None:
-    """Ranks that begin their backward pass at different lines have different roles."""
+def _backward(framework: Framework, _: object) -> None:
+    """Unless they are replicas, ranks that begin their backward pass at different lines have different roles."""
     if _state.wants_role:
         _state.wants_role = False
         places = stacks.of_frame(_getframe())
         if len(_state.loop) < _KEPT:
             _state.loop.update([frame.f_code for frame, _ in places])
         _state.role = "".join([f"{code.co_name}:{line}" for code, line in profiler.lines(places)[-1:]])
+        groups = [framework.members(wrapper) for wrapper, _ in models.wrappers()[:1]]
+        _state.replicas = next((min(group) for group in groups if group and len(group) > 1), None)
 
 
 def _glance() -> None:
@@ -174,6 +179,7 @@ def _reading(start: _Totals, end: _Totals, looks: _Looks) -> dict[str, Any]:
         "recompiles": recompiles,
         "reason": Recompiled.reason if recompiles else "",
         "role": _state.role,
+        "replicas": _state.replicas,
         "pipelined": end.transfers > start.transfers,
         "on_device": clock.state.on_device or "ccl" in identity.backend(),
         "probed": {kind: _growth(start.probed.get(kind, (0.0, 0.0)), pair) for kind, pair in end.probed.items()},

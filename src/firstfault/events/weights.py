@@ -40,6 +40,7 @@ class Copies(Reading, frozen=True, kw_only=True):
     """One rank's copy of a model, as an optimizer is about to step."""
 
     model: str  # the same on all ranks that should hold equal copies
+    turn: int = 1  # rises with each optimizer or wrapper that trains a model like it
     size: int  # the number of those ranks
     count: int  # of this optimizer's steps, by which the ranks' readings are paired
     step: int
@@ -97,7 +98,8 @@ class Learning(Reading, frozen=True, kw_only=True):
     optimizer: int
     kind: str
     count: int  # of its steps
-    step: int
+    step: int  # of the inspection
+    latest: int = 0  # the last step in which it took part
     size: int  # of its trainable parameters
     backwards: int = 0  # of the whole process, as are the batches
     batches: int = 0

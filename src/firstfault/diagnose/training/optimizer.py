@@ -19,6 +19,7 @@ _SEEN = 3  # inspections that show the same
 # Steps.
 _FEW, _ENOUGH, _LONG, _VERY_LONG = 12, 32, 128, 1024
 _MOST_OPTIMIZERS = 8  # of a rank
+_LAST_STAGE = 0.9  # of the steps. What an optimizer saw before it was retired, another may have put right
 _WORTH_TELLING = 0.01  # of the weights; a pretrained model often has a small head that is run and not used
 
 
@@ -58,9 +59,10 @@ class OptimizerCheck(Check):
 
 
 def _faults(seen: Learning, optimizers: Sequence[Learning], finished: bool) -> Iterator[Finding]:
-    yield from _not_stepped(seen, optimizers, finished)
-    yield from _not_held(seen, finished)
-    yield from _without_gradients(seen, optimizers, finished)
+    to_the_end = finished and seen.latest >= _LAST_STAGE * max(one.latest for one in optimizers)
+    yield from _not_stepped(seen, optimizers, to_the_end)
+    yield from _not_held(seen, to_the_end)
+    yield from _without_gradients(seen, optimizers, to_the_end)
     yield from _wrong_gradients(seen)
     yield from _without_rate(seen, optimizers, finished)
     yield from _unmoved(seen, finished)

@@ -26,16 +26,18 @@ Round = Mapping[int, Copies]  # one inspection, by rank
 
 class ReplicasCheck(Check):
     def __init__(self) -> None:
-        self._models: dict[str, _Model] = {}
+        self._models: dict[tuple[str, int], _Model] = {}
 
     def add(self, reading: Reading) -> None:
         if isinstance(reading, Copies):
-            if reading.model not in self._models and len(self._models) >= _MOST_MODELS:
+            key = reading.model, reading.turn
+            if key not in self._models and len(self._models) >= _MOST_MODELS:
                 del self._models[next(iter(self._models))]
-            self._models.setdefault(reading.model, _Model()).add(reading)
+            self._models.setdefault(key, _Model()).add(reading)
 
     def findings(self, standing: Standing) -> Iterable[Finding]:
-        found = (model.finding(standing.ended) for model in self._models.values())
+        turns = Counter(name for name, _ in self._models)
+        found = (model.finding(standing.ended, turns[name] > 1) for (name, _), model in self._models.items())
         return [finding for finding in found if finding][:1]
 
 
@@ -61,7 +63,7 @@ class _Model:
         self._heard[reading.rank or 0] = reading.count
         self._rounds.setdefault(reading.count, {})[reading.rank or 0] = reading
 
-    def finding(self, ended: bool) -> Finding | None:
+    def finding(self, ended: bool, in_turns: bool) -> Finding | None:
         """A round is compared once every rank that is heard from has passed it."""
         passed = min(self._heard.values(), default=0)
         for count in sorted(self._rounds):
@@ -74,7 +76,7 @@ class _Model:
             if len(copies) > 1 and not (self._found or self._meets_again):
                 self._compare(dict(sorted(copies.items())))
         if self._parted and self._latest and not (self._found or self._meets_again):
-            self._found = self._judge(self._parted, self._latest, ended)
+            self._found = self._judge(self._parted, self._latest, ended, in_turns)
         return self._found
 
     def _compare(self, copies: Round) -> None:
@@ -102,7 +104,7 @@ class _Model:
         for digest in list(self._hashes)[:-_HASHES]:
             del self._hashes[digest]
 
-    def _judge(self, parted: Round, latest: Round, ended: bool) -> Finding | None:
+    def _judge(self, parted: Round, latest: Round, ended: bool, in_turns: bool) -> Finding | None:
         reason = _reason(parted) if _first(parted).wrapped else self._reason_without_wrapper(parted, latest)
         patience = {
             "forward-bypasses-wrapper": _APART_IF_BYPASSED,
@@ -111,6 +113,8 @@ class _Model:
         }.get(reason, _APART)
         if reason == "gradients-differ" and not _first(parted).wrapped:
             patience = _APART_IF_LOCAL
+        if in_turns and patience == _APART_IF_LOCAL:  # federated training makes a new optimizer for each round
+            return None
         apart = _first(latest).count - _first(parted).count
         if not reason or apart < (min(patience, _APART_AT_THE_END) if ended else patience):
             return None

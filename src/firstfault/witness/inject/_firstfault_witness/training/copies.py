@@ -30,7 +30,7 @@ class _Notes:
         self.left: float | None = None  # the sentinel's digest after the latest step
         self.touched = False  # the script has changed it between two steps
         self.marks: dict[int, object] = {}  # of each wrapper, when the latest step ended
-        self.models: dict[str, tuple[str, int]] = {}  # the key that each is known by, and how often it has been sent
+        self.models: dict[str, tuple[int, int]] = {}  # the turn of each, and how often it has been sent
 
 
 _keys: dict[str, int] = {}  # how many optimizers have trained a model with these names
@@ -125,10 +125,10 @@ def _describe(
     twin = signature if wrapper is None else f"{signature}/{models.known_of(wrapper).number}"
     if twin not in notes.models:
         _keys[signature] = _keys.get(signature, 0) + 1
-        notes.models[twin] = f"{signature}-{_keys[signature]}", 0
-    key, sent = notes.models[twin]
-    notes.models[twin] = key, sent + 1
-    return {**fields, "model": key, "names": names if sent < _NAMED else []}, items
+        notes.models[twin] = _keys[signature], 0
+    turn, sent = notes.models[twin]
+    notes.models[twin] = turn, sent + 1
+    return {**fields, "model": signature, "turn": turn, "names": names if sent < _NAMED else []}, items
 
 
 def _send(seen: Inspection, notes: _Notes, readings: list[tuple[dict[str, Any], list[Item]]]) -> None:

@@ -7,7 +7,7 @@ from math import isfinite
 
 from _firstfault_witness import link
 from _firstfault_witness.taps import OnLookup, keep_from_compiler
-from _firstfault_witness.training import clearing, clock, inspection, numerics
+from _firstfault_witness.training import clearing, clock, inspection, models, numerics
 from _firstfault_witness.training.framework import SAMPLE
 from _firstfault_witness.training.inspection import Item
 
@@ -42,7 +42,7 @@ class _Notes:
         self.histories: dict[int, _History] = {}
         self.owners: dict[int, int] = {}  # of the parameters that have had no gradient
         self.called: set[int] = set()  # those of the owners whose `forward` was called, in training mode
-        self.backwards = 0  # when the latest step ended
+        self.backwards = self.latest = 0  # the clock's counts when its latest step ended
         self.empty = self.empty_since = 0  # inspections in a row at which there was no gradient at all
         self.ever_fed = False
         self.rate = self.peak = 0.0
@@ -73,7 +73,7 @@ def _notes_of(followed: Followed) -> _Notes:
 
 def _step_ends(framework: Framework, followed: Followed, optimizer: Any) -> None:
     notes, rates = _notes_of(followed), framework.rates(optimizer)
-    notes.backwards = clock.state.backwards
+    notes.backwards, notes.latest = clock.state.backwards, clock.state.steps + 1
     if not rates or None in rates:
         return
     rate = notes.rate = max([abs(rate or 0) for rate in rates])
@@ -142,6 +142,10 @@ def _add_others(framework: Framework, seen: Inspection) -> dict[int, str]:
             )
             kinds[key] = "unstepped" if key in waiting else "unheld" if within else "beside"
             others.append(Item(member.parameter, facts, member, member.name, None))
+    listed = models.kept_in_plain_containers(framework, trained) if "beside" in kinds.values() else {}
+    for item in others:
+        if item.member.model in listed and kinds[item.key] == "beside":
+            kinds[item.key], item.name = "unheld", listed[item.member.model] + item.name
     # An optimizer of master copies, as in mixed precision, holds none of the model's own weights.
     masters = sum(item.size for item in seen.held if item.member is None and item.has_gradient)
     if 2 * masters * framework.world_size() >= sum(item.size for item in others):
@@ -194,7 +198,8 @@ def _inspected(seen: Inspection, notes: _Notes, kinds: dict[int, str], facts: di
         history.fed |= item.has_gradient
         history.pushed += bool(item.gradient) and item.rate != 0
     notes.histories = histories
-    _note_emptiness(seen, notes, held, moved, facts["backward"])
+    if seen.count:
+        _note_emptiness(seen, notes, held, moved, facts["backward"])
     still = [item for item in held if not histories[item.key].changed]
     sets = {
         "still": still,
@@ -256,6 +261,7 @@ def _send(followed: Followed, notes: _Notes) -> None:
             "count": followed.count,
             "backwards": clock.state.backwards,
             "batches": clock.state.batches,
+            "latest": notes.latest,
             "empty": notes.empty,
             "empty_since": notes.empty_since,
             "rates": rates if isfinite(notes.peak + notes.rate) else {},

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from _firstfault_witness.training.framework import Framework
 
 _WRAPPING = ("module", "_layers", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_TABLES = ("_modules", "_sub_layers")
 _DEEPEST = 64
+_LONGEST_LIST = 256
 
 
 class Wrapper:
@@ -134,3 +136,19 @@ def _walk(
             shown = prefix if name in _WRAPPING else f"{prefix}{name}."
             inside = "" if wraps else f"{within}{name}."
             _walk(framework, child, shown, model, module if wraps else wrapper, inside, found, seen, depth + 1)
+
+
+def kept_in_plain_containers(framework: Framework, models: set[int]) -> dict[int, str]:
+    """The modules that these models keep in a list, tuple or dict, where `parameters` misses them, with their names."""
+    pending, kept = [module for module in _alive() if id(module) in models], {}
+    seen = {id(None), *models}
+    for module in pending:
+        children = {id(child): child for _, child in framework.children(module) if id(child) not in seen}
+        seen.update(children)
+        pending.extend(children.values())
+        for name, value in vars(module).items():
+            if type(value) in (list, tuple, dict) and len(value) <= _LONGEST_LIST and name not in _TABLES:
+                for key, item in value.items() if type(value) is dict else enumerate(value):
+                    if id(item) in _modules and type(key) in (int, str):
+                        kept[id(item)] = f"{name}[{key!r}]."
+    return kept

@@ -40,10 +40,11 @@ def test_the_leader_gets_each_reading_of_a_near_node_once_and_only_the_findings_
     readings, findings = [], []
 
     def receive():
-        new, findings[:] = leader.receive()
+        new, findings[:] = leader.receive((), last=False)
         readings.extend(new)
         return len(readings) >= 40 and findings
 
+    near.expect_readings()
     for count in range(40):
         near.send([Steps(rank=1, count=count)], [Finding(id="slow.straggler")], last=False)
         far.send([Steps(rank=2, count=count)], [SLOW], last=False)
@@ -56,13 +57,26 @@ def test_the_leader_gets_each_reading_of_a_near_node_once_and_only_the_findings_
     assert wait_until(near.published, "the findings") == (SLOW,)
 
 
+def test_the_leaders_own_readings_wait_for_those_that_another_node_took_at_the_same_time(links, monkeypatch):
+    leader, near, _ = links
+    monkeypatch.setattr(training, "_LONGEST_LAG", 600)
+    monkeypatch.setattr("firstfault.cluster.exchange._MISSED_BEATS", 600)
+    own, theirs = (Steps(rank=rank, time=time.time()) for rank in (0, 1))
+
+    assert leader.receive([own], last=False) == ([], [])
+    near.expect_readings()
+    near.send([theirs], (), last=True)
+    together = wait_until(lambda: leader.receive((), last=False)[0], "the readings")
+    assert [reading.rank for reading in together] == [0, 1]
+
+
 def test_a_node_whose_readings_are_not_taken_sends_its_findings_instead(links, monkeypatch):
     leader, near, _ = links
     monkeypatch.setattr(training, "_BACKLOG", 1000)
 
     near.send([Steps(rank=1, count=count) for count in range(100)], [SLOW], last=False)
 
-    assert wait_until(lambda: (got := leader.receive())[1] and got, "the finding") == ([], [SLOW])
+    assert wait_until(lambda: (got := leader.receive((), last=False))[1] and got, "the finding") == ([], [SLOW])
 
 
 @pytest.mark.slow

@@ -83,9 +83,9 @@ class TrainingLink:
     def send(self, readings: Sequence[Reading], findings: Sequence[Finding], *, last: bool) -> None:
         """To the leader: the new readings of the ranks here, or else all that they have shown so far."""
 
-    def receive(self) -> tuple[Sequence[Reading], Sequence[Finding]]:
-        """What the followers have sent."""
-        return (), ()
+    def receive(self, own: Sequence[Reading], *, last: bool) -> tuple[Sequence[Reading], Sequence[Finding]]:
+        """Given this node's new readings: those of all nodes up to one and the same time, and the followers' findings."""
+        return own, ()
 
     def publish(self, findings: Sequence[Finding], *, last: bool) -> None:
         """All of the job's findings, for the followers."""

@@ -65,6 +65,7 @@ class Observations(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     first: int = 0  # the number of the first of these readings; the leader has those before
     readings: tuple[str, ...] = ()  # each as JSON
+    until: float | None = None  # the time up to which it has sent all readings; None if no more will come
     findings: tuple[Finding, ...] = ()
     last: bool = False
 

@@ -6,8 +6,10 @@ its own ranks and sends what it finds, which is rare. That bounds each node's tr
 
 from __future__ import annotations
 
+import math
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
@@ -24,19 +26,21 @@ FORWARDING_NODES = 32
 _BACKLOG = 2 << 20  # bytes of readings that the leader has not taken; a node with more goes over to sending findings
 _MOST_FINDINGS = 32
 # Heartbeats.
-_SETTLING, _LAST_READINGS, _LAST_FINDINGS, _PATIENCE = 4, 3, 5, 30
+_SETTLING, _LAST_READINGS, _LAST_FINDINGS, _LONGEST_LAG, _PATIENCE = 4, 3, 5, 10, 30
 _POLL = 0.02  # seconds
 
 
 class StoreTrainingLink(TrainingLink):
     def __init__(self, membership: Membership, exchange: Exchange) -> None:
         self._index, self._exchange = membership.index, exchange
-        self.settling = _SETTLING * exchange.beat
+        self.settling = exchange.beat * (_SETTLING if len(membership.nodes) > FORWARDING_NODES else 1)
         # A later leader would lack the readings of the first steps.
         self._forwards_to = exchange.leader if membership.index < FORWARDING_NODES else None
         self._first = 0
         self._backlog: list[str] = []
-        self._sent: object = ()
+        self._sent: object = self._forwards_to is not None, []
+        self._waiting: defaultdict[int, deque[Reading]] = defaultdict(deque)  # by node
+        self._heard: dict[int, float | None] = {}  # the `until` of each node's latest post
         self._published = Findings()
         self._lock = threading.Lock()  # under `watch`, the monitors of two attempts overlap
 
@@ -52,28 +56,40 @@ class StoreTrainingLink(TrainingLink):
         return redact.data(list(readings))
 
     def send(self, readings: Sequence[Reading], findings: Sequence[Finding], *, last: bool) -> None:
+        exchange = self._exchange
         with self._lock:
             forwards = self._forward(readings)
-            # The leader's check may name the origin of a NaN before a rank's readings, which are later, have come.
+            # A check names the origin of a NaN only once, so it would not correct itself for readings that came late.
             own = tuple(one for one in findings if one.family == "numerics" or not forwards)[:_MOST_FINDINGS]
-            gist = tuple((finding.id, finding.subject, finding.rank) for finding in own)
-            is_news, self._sent = gist != self._sent or (forwards and bool(readings)), gist
-            post = Observations(first=self._first, readings=tuple(self._backlog), findings=own, last=last)
-        if is_news or (last and self._exchange.state.trains):
-            self._exchange.post("observations", post)
+            gist = forwards, [(finding.id, finding.subject, finding.rank) for finding in own]
+            is_news, self._sent = gist != self._sent, gist
+            until = time.time() if forwards and not last else None
+            post = Observations(first=self._first, readings=tuple(self._backlog), until=until, findings=own, last=last)
+        trains = exchange.state.trains or bool(forwards and exchange.leader and exchange.leader.state.trains)
+        if is_news or (trains and (forwards or last)):
+            exchange.post("observations", post)
 
-    def receive(self) -> tuple[Sequence[Reading], Sequence[Finding]]:
-        readings: list[Reading] = []
+    def receive(self, own: Sequence[Reading], *, last: bool) -> tuple[Sequence[Reading], Sequence[Finding]]:
+        """A check that heard some ranks far ahead of others would give up comparing them."""
+        exchange = self._exchange
         findings: list[Finding] = []
         with self._lock:
-            taken = dict(self._exchange.state.taken)
-            for peer in self._exchange.peers:
+            self._waiting[self._index] += own
+            taken = dict(exchange.state.taken)
+            for peer in exchange.peers:
                 if post := _observations(peer):
                     findings += post.findings
+                    self._heard[peer.index] = post.until
                     if 0 <= (known := taken.get(peer.index, 0) - post.first) < len(post.readings):
-                        readings += _decoded(post.readings[known:], peer.clock_ahead)
+                        self._waiting[peer.index] += _decoded(post.readings[known:], peer.clock_ahead)
                         taken[peer.index] = post.first + len(post.readings)
-            self._exchange.update(taken=taken)
+            if taken:
+                exchange.update(taken=taken, trains=True)
+            until = math.inf if last else self._heard_until()
+            readings = []
+            for waiting in self._waiting.values():
+                while waiting and (waiting[0].time or 0.0) <= until:
+                    readings.append(waiting.popleft())
         return readings, findings
 
     def publish(self, findings: Sequence[Finding], *, last: bool) -> None:
@@ -103,6 +119,14 @@ class StoreTrainingLink(TrainingLink):
             return not (leader.state.succeeded and (leader.state.trains or self._exchange.state.trains))
 
         self._wait(done, _LAST_FINDINGS)
+
+    def _heard_until(self) -> float:
+        times = [math.inf]
+        for peer in self._exchange.peers:
+            if peer.index < FORWARDING_NODES and peer.takes_part and not peer.silent:
+                until = self._heard.get(peer.index, 0.0)
+                times += [] if until is None else [until + peer.clock_ahead]
+        return max(min(times), time.time() - _LONGEST_LAG * self._exchange.beat)
 
     def _forward(self, readings: Sequence[Reading]) -> bool:
         leader = self._forwards_to

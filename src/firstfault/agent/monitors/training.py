@@ -58,8 +58,8 @@ class TrainingMonitor(Monitor):
         if ended:
             link.await_followers(hurried=self._live.stopping)
         self._admit(link.published(), last=False, relayed=True)  # by an earlier leader
-        forwarded, elsewhere = link.receive()
-        self._examine([*readings, *forwarded], ended=ended)
+        readings, elsewhere = link.receive(readings, last=ended)
+        self._examine(readings, ended=ended)
         self._admit(self._settled(merged([*self._own, *elsewhere]), ended=ended), last=ended, relayed=False)
         link.publish(list(self._found.values()), last=ended)
 

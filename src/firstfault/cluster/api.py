@@ -84,7 +84,7 @@ class TrainingLink:
         """To the leader: the new readings of the ranks here, or else all that they have shown so far."""
 
     def receive(self, own: Sequence[Reading], *, last: bool) -> tuple[Sequence[Reading], Sequence[Finding]]:
-        """Given this node's new readings: those of all nodes up to one and the same time, and the followers' findings."""
+        """Given our new readings: those of all nodes up to one and the same time, and the followers' findings."""
         return own, ()
 
     def publish(self, findings: Sequence[Finding], *, last: bool) -> None:

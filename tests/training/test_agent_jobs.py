@@ -139,6 +139,14 @@ def test_spawn_raises_for_a_finding_only_if_told_to(jobs):
     assert (job.err.count(ANNOUNCED), job.err.count("the job finished, but")) == (3, 1)
 
 
+def test_a_crash_stays_the_cause_but_stop_on_allows_no_restart_after_it(jobs):
+    job = start(jobs, "run", "    train(34, nan_since=30); {}[1]", "--stop-on=numerics", "--max-restarts=1").wait()
+
+    verdict = jobs.verdict()
+    assert (job.code, verdict["attempts"], found(verdict)) == (1, [], [(NAN, 0, 30)])
+    assert (verdict["cause"]["family"], "not restarting" in job.err) == ("exception", True)
+
+
 def test_a_finding_outlives_a_restart(jobs):
     body = """
     first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
@@ -194,7 +202,9 @@ def test_watch_keeps_what_a_process_read_before_it_was_known_as_a_rank(jobs):
 
     def work(rank):
         if rank:
-            sys.modules["_firstfault_witness"].link.send("numerics", {"loss": {"since": 3, "latest": 50, "value": "NaN"}})
+            from _firstfault_witness import link
+
+            link.send("numerics", {"loss": {"since": 3, "latest": 50, "value": "NaN"}})
         dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
         dist.barrier()
 

@@ -126,7 +126,7 @@ class TestOnMachines:
         optimizer = fw.optim.SGD(model.parameters(), 0.1 if rank == 2 else 0.01)
         for step in range(70):
             optimizer.zero_grad()
-            model(fw.rand(2, 4)).sum().backward()
+            (model(fw.rand(2, 4)) - 1).square().mean().backward()
             optimizer.step()
         dist.destroy_process_group()
         """

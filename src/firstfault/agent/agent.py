@@ -142,8 +142,6 @@ class Agent:
     def _end_on_finding(self, group: WorkerGroup, finding: Finding) -> None:
         """Under `watch`, the command may have started its next ranks by the time that the last ones are examined."""
         if group is not self._group:
-            if group.reason:
-                return
             self._group.record(finding)
         self._group.must_stop_on(finding)
 

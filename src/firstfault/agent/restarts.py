@@ -51,6 +51,9 @@ class RestartPolicy:
         gone = {*leaving, *lost}
         if group.reason == "finding":  # --stop-on ends the job, not the attempt
             return self._end(group, reports)
+        if group.stopped_on and self.may_start_again:
+            en, zh = "not restarting: --stop-on covers the finding ", "不再重启：--stop-on 包含已发现的问题 "
+            return replace(self._end(group, reports), notice=tr(group.options.lang, en, zh) + group.stopped_on)
         if parameters.elastic and (gone or group.reason == "membership") and len(gone) < len(membership.nodes):
             return Decision(action="regroup", notice=self._regrouping(group, gone))
         if parameters.failed_node_leaves:

@@ -110,6 +110,7 @@ class WorkerGroup:
         self.members: dict[int, Worker] = {}
         self.stand_in: Worker | None = None  # shown to monitors while there is no worker
         self.reason: StopReason | None = None  # why the attempt must stop, once it must
+        self.stopped_on: str | None = None  # the id of the first finding that --stop-on covers
         self.stranded = False  # another node has failed for good, and the ranks here go on
         self.monitors = Monitors(self, context.notices, context.wake)
         # The agent sets these five once the ranks run.
@@ -118,7 +119,7 @@ class WorkerGroup:
         self.end_lingering: Callable[[Worker], None] = lambda _: None
         self.job_events: Callable[[], Sequence[Event]] = context.recorder.events
         self.end_on_finding: Callable[[Finding], None] = lambda _: None
-        self._stop_is_recorded = self._lingering_is_reported = self._has_stopped_on = False
+        self._stop_is_recorded = self._lingering_is_reported = False
         self._streams: dict[int | None, Stream] = {}
         self._readings: deque[Reading] = deque(maxlen=_UNREAD)
         self._readers: dict[int | None, int | None] = {}  # the pid that each rank's latest reading came from
@@ -306,8 +307,10 @@ class WorkerGroup:
             self.record_stop(reason)
 
     def must_stop_on(self, finding: Finding) -> None:
-        if self.reason in (None, "finding") and not self._has_stopped_on:
-            self.reason, self._stop_is_recorded, self._has_stopped_on = "finding", True, True
+        """A fault that has ended the attempt already stays its cause."""
+        is_first, self.stopped_on = self.stopped_on is None, self.stopped_on or finding.id
+        if is_first and self.reason in (None, "finding", "membership"):
+            self.reason, self._stop_is_recorded = "finding", True
             self.record(Stopping(reason="finding", finding=finding.id))
             if self.coordinator.speaks_for_job or not self.context.shares_console:
                 ending = tr(self.options.lang, ": the job ends here, because of ", "：任务到此终止，原因是 ")

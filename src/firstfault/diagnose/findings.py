@@ -16,7 +16,7 @@ from firstfault.diagnose.symptom import Symptom
 from firstfault.diagnose.training.merging import follows_from_nan, key
 from firstfault.events.base import Event
 from firstfault.events.job import Stopping
-from firstfault.events.logged import NonFiniteLoss
+from firstfault.events.logged import Finished, NonFiniteLoss
 from firstfault.events.training import FINDING_FAMILIES, Finding
 from firstfault.language import Lang, tr
 from firstfault.verdict import Cause, Confidence, Evidence
@@ -50,7 +50,11 @@ def with_earlier(
 
 def stopped_on(scene: Scene, catalogue: Catalogue) -> Symptom | None:
     """The finding at which --stop-on ended the job."""
-    stops = [stop for stop in scene.of(Stopping) if stop.reason == "finding"]
+    # In a log, another run may have followed.
+    ends = {finished.source: finished.line or 0 for finished in scene.of(Finished)}
+    stops = [
+        one for one in scene.of(Stopping) if one.reason == "finding" and ends.get(one.source, 0) <= (one.line or 0)
+    ]
     if not stops:
         return None
     named = {stop.finding for stop in stops}
@@ -73,7 +77,9 @@ def worded(finding: Finding, scene: Scene, catalogue: Catalogue, lang: Lang) -> 
 
 
 def _latest(scene: Scene, catalogue: Catalogue) -> list[Finding]:
-    return list({key(finding): finding for finding in scene.of(Finding) if finding.id in catalogue}.values())
+    """A console log that is read beside its run folder only repeats it."""
+    known = [finding for finding in scene.of(Finding) if finding.id in catalogue]
+    return list({key(finding): finding for finding in [one for one in known if not is_printed(one)] or known}.values())
 
 
 def _standing(scene: Scene, catalogue: Catalogue) -> list[Finding]:

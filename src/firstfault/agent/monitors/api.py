@@ -91,7 +91,7 @@ class Live(Protocol):
         """Print it, unless it is `relayed` by a node that shares our console. Never raises."""
 
     def stop_on(self, finding: Finding) -> None:
-        """End the job, with that as its cause, unless something else has ended it."""
+        """End the job for good. That is its cause, unless another fault has ended the attempt already."""
 
     def stop(self, reason: StopReason) -> None:
         """End the attempt."""

@@ -34,6 +34,8 @@ class Unranked:
             del self._kept[next((one for one in self._kept if not is_alive(one)), pid)]
 
     def hand_over(self, pid: int, rank: int, group: WorkerGroup) -> None:
+        if self._trainer != pid:
+            self._stop_trainer(group)
         for reading in self._kept.pop(pid, ()):
             group.read(reading, rank)
 
@@ -42,6 +44,10 @@ class Unranked:
 
     def retire(self, group: WorkerGroup) -> None:
         """Another Python has appeared, so the one that trained may be done."""
-        if self._trainer and group.stand_in and not is_alive(self._trainer):
+        if self._trainer and not is_alive(self._trainer):
+            self._stop_trainer(group)
+
+    def _stop_trainer(self, group: WorkerGroup) -> None:
+        if self._trainer and group.stand_in:
             group.stop_clock(group.stand_in.rank, self._trainer, failed=self._trainer in self._failed)
             self._trainer = None

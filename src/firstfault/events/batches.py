@@ -42,7 +42,8 @@ class Sharing(Reading, frozen=True, kw_only=True):
 
     groups: tuple[tuple[int, ...], ...] = ()  # the data-parallel groups that it is known to be in
     has_loader: bool = False
-    whole: bool = False  # the model was given the whole of a batch, not this rank's slice
+    whole: bool = False  # the model was given the whole of a batch, and shows no sign of taking this rank's slice
     exchanges: bool = False  # the loss depends on other ranks' activations, as in sequence parallelism
     quiet: bool = False  # some loss was computed with no collective since the step before, so it is the rank's own
+    averages: bool = False  # a collective came between a backward pass and the end of its step
     frames: tuple[Frame, ...] = ()  # of the backward pass

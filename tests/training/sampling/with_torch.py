@@ -115,7 +115,7 @@ def no_sampler_behind_augmentation():
 
 
 @finds(RANKS)
-def wrong_rank_and_gradients_averaged_by_hand():
+def wrong_rank_and_no_wrapper():
     Training(wrap=lambda model: model).fit(**sharded(table(), rank=0))
 
 
@@ -226,8 +226,43 @@ def sequence_parallel_inside_the_wrapper():
     Training(HalfOfTheSequence(4, 8)).fit(DataLoader(table(), 16, shuffle=True, generator=seeded(1)))
 
 
+class OwnPositions(nn.Module):
+    def forward(self, x):
+        return x.chunk(2, 1)[RANK].repeat(1, 2)
+
+
+@finds()
+def model_takes_its_own_positions():
+    Training(OwnPositions()).fit(DataLoader(table(), 16, shuffle=True, generator=seeded(1)))
+
+
+@finds(RANKS)
+def no_sampler_and_gradients_averaged_by_hand():
+    torch.manual_seed(0)
+    training = Training(wrap=lambda model: model)
+    for parameter in training.model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda each: dist.all_reduce(each.grad.div_(2)))
+    training.fit(DataLoader(table(), 16), 1)
+
+
+class SplitInPlace(nn.Linear):
+    def forward(self, x):
+        part = super().forward(x.chunk(2, 1)[RANK])
+        dist.all_reduce(part.detach())
+        return part
+
+
+@finds()
+def tensor_parallel_with_one_loss():
+    torch.manual_seed(0)
+    training = Training(SplitInPlace(4, 8), wrap=lambda model: model)
+    training.optimizer.register_step_pre_hook(lambda *_: dist.barrier())
+    training.fit(DataLoader(table(), 16))
+
+
 @finds()
 def ranks_that_are_no_replicas():
+    torch.manual_seed(0)
     Training(wrap=lambda model: model).fit(DataLoader(table(), 16, shuffle=True, generator=seeded(1)))
 
 

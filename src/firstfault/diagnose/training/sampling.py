@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
+from math import sqrt
 from typing import Literal
 
 from msgspec import structs
@@ -19,7 +20,7 @@ _PASSES = 64  # of a rank
 _LOSSES = 128  # the first points of a rank's curve
 _LOSSES_THAT_BACK = 4  # equal losses that show equal batches to be used alike
 _LOSSES_THAT_TELL = 24  # that show it alone
-_SHARE_BY_INDEX = 1 / 3  # two ranks that each draw their half by themselves have a half in common
+_SHARE_BY_INDEX = 1 / 4  # two ranks that each draw their half by themselves have a half in common
 _SHARE_OF_A_STREAM = 2 / 3  # only its beginning is seen, where two ranks may have drawn one shard by chance
 _LABELS = 64
 
@@ -78,6 +79,10 @@ class SamplingCheck(Check):
         groups = {group for rank in self._ranks.values() for group in rank.sharing.groups}
         if any(run.shards == standing.world_size for rank in self._ranks.values() for run in rank.passes.values()):
             groups.add(tuple(sorted(self._ranks)))
+        # With no wrapper, ranks that each compute the same loss alone, and then communicate, are replicas too.
+        alone = {n: rank for n, rank in self._ranks.items() if rank.sharing.averages and not rank.sharing.groups}
+        if len(alone) > 1 and all(rank.sharing.quiet for rank in alone.values()) and _have_one_loss([*alone.values()]):
+            groups.add(tuple(sorted(alone)))
         for group in sorted(groups):
             ranks = {number: self._ranks[number] for number in group if number in self._ranks}
             for step in sorted({step for rank in ranks.values() for step in rank.passes}):
@@ -105,7 +110,9 @@ class _Comparison:
         alike = [numbers for numbers in twins if self._use_alike(numbers)]
         if alike:
             count = min(map(len, heads.values()))
-            yield self._finding("confirmed", [n for numbers in alike for n in numbers], batches=count)
+            sure = self._meant_to_divide or _have_one_loss([self._ranks[number] for number in alike[0]])
+            named = [number for numbers in alike for number in numbers]
+            yield self._finding("confirmed" if sure else "likely", named, batches=count)
         # Ranks that divide one batch among them count as one.
         others = {number for numbers in twins for number in numbers[1:]}
         orders = {number: tuple(batch.indices for batch in run.head) for number, run in self._runs.items()}
@@ -116,25 +123,25 @@ class _Comparison:
     def _use_alike(self, numbers: Sequence[int]) -> bool:
         """Replicas may load one batch and each take a slice of it, by sample or along the sequence."""
         ranks = [self._ranks[number] for number in numbers]
-        if any(rank.sharing.exchanges for rank in ranks):
-            return False
         if self._meant_to_divide:
             return True
+        if any(rank.sharing.exchanges for rank in ranks):
+            return False
         whole = all(rank.sharing.whole for rank in ranks)
-        one_loss = len(set(_common_losses(ranks))) >= _LOSSES_THAT_BACK
+        one_loss = _have_one_loss(ranks)
         if self._first.shards > 1:  # fewer shards than ranks is how context parallelism is set up
             return one_loss and (whole or all(rank.sharing.quiet for rank in ranks))
         return whole or one_loss
 
     def _in_any_order(self, numbers: Sequence[int]) -> Iterator[Finding]:
+        if len(self._first.head) < passes.LEAST_BATCHES:
+            return
         step = self._first.step
         # Samplers pad the last batch with samples that another rank has had.
         heads = {n: [sample for batch in self._runs[n].head[:-1] for sample in batch.samples] for n in numbers}
         lows = {n: self._ranks[n].samples[step] for n in numbers if step in self._ranks[n].samples}
         share = _SHARE_BY_INDEX if self._first.head[0].indices else _SHARE_OF_A_STREAM
         contents = {number: [content for _, content, _ in low.samples] for number, low in lows.items()}
-        if len(self._first.head) < passes.LEAST_BATCHES:
-            return
         if found := overlap.in_any_order(contents, share) or overlap.in_any_order(heads, share):
             yield self._finding("likely", found.owners, shared=found.shared, seen=found.seen)
         elif found := self._by_labels(lows):
@@ -142,7 +149,8 @@ class _Comparison:
 
     def _by_labels(self, lows: Mapping[int, Samples]) -> overlap.Overlap | None:
         """For contents that random augmentation changes."""
-        found = overlap.in_any_order({n: [index for index, *_ in low.samples] for n, low in lows.items()}, 1 / 3)
+        indices = {number: [index for index, *_ in low.samples] for number, low in lows.items()}
+        found = overlap.in_any_order(indices, _SHARE_BY_INDEX)
         if found is None or not _is_augmented(self._ranks[found.owners[0]]):
             return None
         first, *others = ({index: label for index, _, label in lows[number].samples} for number in found.owners)
@@ -180,9 +188,15 @@ def _are_irregular(labels: Labels, continuous: bool) -> bool:
         return False
     for distance in range(1, (max(labels) - min(labels)) // 2):
         same = [labels[index + distance] == label for index, label in labels.items() if index + distance in labels]
-        if len(same) >= overlap.LEAST_SAMPLES and sum(same) / len(same) > (1 + chance) / 2 + 0.1 * (1 - chance):
-            return False
+        if len(same) >= overlap.LEAST_SAMPLES:
+            margin = max(0.3 * (1 - chance), 4 * sqrt(chance * (1 - chance) / len(same)))
+            if all(same) or sum(same) / len(same) > chance + margin:
+                return False
     return True
+
+
+def _have_one_loss(ranks: Sequence[_Rank]) -> bool:
+    return len(set(_common_losses(ranks))) >= _LOSSES_THAT_BACK
 
 
 def _common_losses(ranks: Sequence[_Rank]) -> list[float]:

@@ -7,7 +7,7 @@ from binascii import crc32
 
 from _firstfault_witness import link
 from _firstfault_witness.taps import PerObject
-from _firstfault_witness.training import clock, loaders, samplers
+from _firstfault_witness.training import clock, loaders, models, samplers
 from _firstfault_witness.training.digests import Table
 
 TYPE_CHECKING = False
@@ -22,11 +22,13 @@ _LONG, _SHORT = 1024, 32  # samples in the head of a pass
 _ROWS = 64  # of a batch
 _BATCHES = 256  # in a head
 _ROUNDS = 4  # batches in a head, or in a long one, batches of each worker
-_LOW = 512  # the samples with an index below this are followed through a pass, whatever its order
+# The samples with an index below these are followed through the first two passes, whatever their order.
+# The second only has to show whether a sample is the same each time.
+_LOW = (256, 48)
 
 
 class _Record:
-    def __init__(self, run: loaders.Pass, iterator: Any, *, long: bool, low: bool) -> None:
+    def __init__(self, run: loaders.Pass, iterator: Any, *, long: bool, low: int) -> None:
         self.run, self.low, self.sent = run, low, False
         self.step = 0  # the first that trained on it
         self.least = min(_ROUNDS * max(run.workers, 1), _BATCHES) if long else _ROUNDS
@@ -39,7 +41,7 @@ class _Record:
         own, chain = vars(iterator), samplers.chain(iterator)
         streamed = own["_dataset_kind"] == 1
         self.indexed = not streamed and own.get("_in_order", True)
-        self.facts = {
+        self.facts: dict[str, Any] = {
             "dataset": _serial(_state.datasets, own["_dataset"]),
             "workers": run.workers if own.get("_in_order", True) else 0,
             "sampler_shuffles": self.indexed and samplers.shuffles(chain),
@@ -55,7 +57,7 @@ class _Record:
         indices = _listed(self.run.indices) if self.indexed else None
         self.latest_lows = 0
         heading = not (self.sent or self.is_full())
-        low = self.low and indices and len(self.lows) < _LOW and min(indices) < _LOW
+        low = self.low and indices and len(self.lows) < self.low and min(indices) < self.low
         if heading or low:
             table = Table(batch, indices)
             if heading:
@@ -71,7 +73,7 @@ class _Record:
         self.head.append({"samples": samples, "fields": fields, "indices": first})
 
     def _add_lows(self, table: Table, indices: list[int]) -> None:
-        rows = [row for row, index in enumerate(indices) if index < _LOW][:_LOW]
+        rows = [row for row, index in enumerate(indices) if index < self.low][: self.low]
         samples, columns = table.digests(rows)
         labels: Any = columns[table.columns.index(table.label)] if table.label else [None] * len(rows)
         self.continuous = table.label is not None and not table.label.whole
@@ -141,7 +143,7 @@ def _begin(run: loaders.Pass, iterator: Any) -> None:
     if run.unused and count < _PASSES_OF_A_LOOP and sum(_state.passes.values()) < _PASSES:
         _state.passes[loop, _state.training] = count + 1
         heads, early = _state.heads.get(_state.training, 0), _state.long_heads < _LONG_HEADS
-        record = _Record(run, iterator, long=early and not heads, low=early and heads < 2)
+        record = _Record(run, iterator, long=early and not heads, low=_LOW[heads] if early and heads < 2 else 0)
         _state.open[loop] = _state.records[run] = record
 
 
@@ -152,7 +154,10 @@ def _is_beside_another(run: loaders.Pass) -> int:
 def _trained(run: loaders.Pass) -> None:
     record = _state.records.get(run)
     if record is not None and not record.sent:
-        record.step = record.step or clock.state.steps + 1
+        if not record.step:
+            record.step = clock.state.steps + 1
+            if record.low and record.facts["shards"] < 2 and not models.replica_groups():
+                record.low, record.lows = 0, []  # there is no one to compare with
         if record.is_full() and record.is_training():
             record.send_head()
 

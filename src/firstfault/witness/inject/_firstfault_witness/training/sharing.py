@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from _firstfault_witness import link, paddle_groups
+from _firstfault_witness import identity, link, paddle_groups, stacks
 from _firstfault_witness.taps import OnLookup
 from _firstfault_witness.training import clock, digests, hooks, loaders, models, samplers
 
@@ -12,9 +12,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_BACKWARDS = 4  # that are watched
+_STEPS = 3  # whose collectives are counted
 _BATCHES = 64  # of a pass, which may be no training at all
-_NODES = 20_000  # of the graph
+_NODES = 20_000  # of the graph, or of the tree of modules
 _EXCHANGES = ("all_gather", "all_reduce", "all_to_all", "alltoall", "reduce_scatter", "isend", "irecv")
 _WRAPPERS = (  # and a method that each looks up in its `forward`
     ("torch.nn.parallel.distributed", "DistributedDataParallel", "_run_ddp_forward"),
@@ -25,8 +25,10 @@ _WRAPPERS = (  # and a method that each looks up in its `forward`
 class _State:
     def __init__(self) -> None:
         self.backwards = 0
-        self.calls: int | None = None  # collectives, when the latest step ended
+        self.calls: int | None = None  # collectives, when the latest step ended or its backward pass began
+        self.due = _STEPS  # the step after which the launcher is told
         self.quiet = False
+        self.averages = False
         self.exchanges = False
         self.loaded = 0  # elements in the largest tensor of a recent batch
         self.whole = False
@@ -49,38 +51,51 @@ def _batch(run: loaders.Pass, _: object, batch: Any) -> None:
 
 
 def _tick(_: bool) -> None:
-    if clock.state.steps <= _BACKWARDS:
-        _state.calls = _collectives()
+    if clock.state.steps <= _STEPS:
+        before, _state.calls = _state.calls, _collectives()
+        _state.averages = _state.averages or (before is not None and before != _state.calls)
 
 
-def _backward(_: object, loss: Any) -> None:
+def _backward(framework: Any, loss: Any) -> None:
     _state.backwards += 1
     if _state.taps:
         _untap()
-    if _state.calls is not None:
-        _state.quiet, _state.calls = _state.quiet or _state.calls == _collectives(), None
-    if _state.backwards == 1 and models.replica_groups():
+    if clock.state.steps < _STEPS and clock.state.backwards == clock.state.backwards_at_tick + 1:
+        before, _state.calls = _state.calls, _collectives()
+        _state.quiet = _state.quiet or (before is not None and before == _state.calls)
+    if _state.backwards == 1 and any(map(identity.has_joined, ("torch", "paddle"))):
         _state.exchanges = _has_exchange(loss)
-        _tap()
+        if not any(_knows_its_rank(framework, wrapper) for wrapper, _ in models.wrappers()):
+            _tap()
     # A later phase of the job may bring a new wrapper, but a look at all modules is too dear for every step.
-    if _state.backwards in (2, _BACKWARDS**2, _BACKWARDS**4, _BACKWARDS**6):
-        groups = models.replica_groups()
-        if groups or _state.backwards == 2:
-            facts = {"whole": _state.whole, "exchanges": _state.exchanges, "quiet": _state.quiet}
-            facts["has_loader"] = loaders.state.training is not None
-            link.send("sharing", {"groups": groups, **facts, "frames": hooks.here()})
+    if clock.state.steps >= _state.due:
+        _state.due *= 16
+        facts = {name: getattr(_state, name) for name in ("whole", "exchanges", "quiet", "averages")}
+        facts["has_loader"] = loaders.state.training is not None
+        link.send("sharing", {"groups": models.replica_groups(), **facts, "frames": hooks.here()})
 
 
-def _collectives() -> int:
-    """That this rank has begun, in all groups."""
-    count = sum(group["enqueued"] for group in paddle_groups.read(False))
+def _collectives() -> int | None:
+    """That this rank has begun, in all groups. None with a backend that does not count them."""
+    count: int = sum(group["enqueued"] for group in paddle_groups.read(False))
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-    for group in getattr(world, "pg_map", ()):
+    for group in list(getattr(world, "pg_map", ())):
         try:
             count += group._get_sequence_number_for_group()
-        except (RuntimeError, AttributeError):  # a backend that does not count them
-            return -clock.state.backwards - clock.state.steps
-    return int(count)
+        except (RuntimeError, AttributeError) as error:
+            stacks.reraise_if_theirs(error)
+            return None
+    return count
+
+
+def _knows_its_rank(framework: Any, wrapper: Any) -> bool:
+    """If so, the model may take its own slice of what it is given."""
+    modules = [wrapper]
+    for module in modules:
+        modules += [child for _, child in framework.children(module) if child is not None][: _NODES - len(modules)]
+    kinds = {kind for kind in map(type, modules) if not kind.__module__.startswith(("torch.", "paddle."))}
+    names = {name for kind in kinds for name in samplers.names_used(kind, ("__init__", "forward"))}
+    return any("rank" in name.lower() for name in names)
 
 
 def _has_exchange(loss: Any) -> bool:

@@ -58,7 +58,7 @@ def _step_begins(framework: Framework, followed: Followed, optimizer: Any) -> No
 def _found(notes: _Notes, count: int, values: Values) -> None:
     digest = inspection.digest(values[0])
     if digest is not None and isfinite(digest):
-        notes.trail.append((count, hash(digest) & 0xFFFFFFFF))
+        notes.trail.append((count, crc32(digest.hex().encode())))
         notes.touched |= notes.left not in (None, digest)
     notes.left = None
 

@@ -140,3 +140,38 @@ def test_the_reports_give_it_and_say_that_a_gpu_may_work_while_the_cpu_waits(on_
         assert "Goodput: 50% of 3 min 22 s. The rest: loader 43%, start-up 5%" in report
         assert ("the GPU may be busy" in report) == on_device
     assert max(map(cells, text.render(verdict, "zh", width=80).splitlines())) <= 80
+
+
+@pytest.mark.parametrize(("saves", "repeated"), [(True, 5), (False, 25)])
+def test_a_real_job_that_is_killed_and_restarted(jobs, saves, repeated):
+    body = f"""
+    import torch
+    class Slow(torch.utils.data.Dataset):
+        def __len__(self): return 100
+        def __getitem__(self, at): time.sleep(0.02); return torch.full((32,), at / 100)
+    model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(4)))
+    optimizer, step = torch.optim.SGD(model.parameters(), lr=0.01), 0
+    restarted = os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+    if restarted and {saves}:
+        saved = torch.load("last.pt")
+        model.load_state_dict(saved["model"])
+        step = saved["step"]
+    for step, batch in zip(range(step + 1, 31), torch.utils.data.DataLoader(Slow())):
+        time.sleep(0.03)
+        optimizer.zero_grad(); model(batch).pow(2).mean().backward(); optimizer.step()
+        if step % 10 == 0 and {saves}: torch.save({{"model": model.state_dict(), "step": step}}, "last.pt")
+        if step == 25 and not restarted: os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert jobs.launch(body, "--max-restarts", "1", ranks=1).wait().code == 0
+
+    found = jobs.verdict()["goodput"]
+    seconds = found["seconds"]
+
+    assert found["repeated_steps"] == repeated
+    assert sum(seconds.values()) == pytest.approx(found["wall"])
+    assert seconds["unknown"] == 0
+    # A sleep is never shorter than was asked, however busy the machine is.
+    assert seconds["kept"] + seconds["repeated"] >= 0.025 * (30 + repeated)
+    assert seconds["loader"] >= 0.02 * 10
+    assert min(seconds["startup"], seconds["restarts"]) > 0
+    assert (seconds["saves"] > 0) == saves

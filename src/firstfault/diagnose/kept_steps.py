@@ -8,12 +8,14 @@ from typing import Literal
 from msgspec import Struct
 
 from firstfault.diagnose.scene import Scene
+from firstfault.diagnose.training.lineage import Lineage
 from firstfault.events.checkpoints import Loaded, Restored, Saved, TrainingState
 from firstfault.events.job import Ended, Stopping
 from firstfault.events.machine import CutOff
 from firstfault.events.training import Finding, Steps
 
 _Point = tuple[int, int]  # an attempt's place in its chain, and a count of its steps
+_LOOK_BACK = 16  # attempts in which a restart's checkpoint is sought, so that a thousand restarts stay cheap
 
 
 class Kept(Struct, frozen=True):
@@ -44,35 +46,36 @@ def step_count(scene: Scene) -> int:
 def _traced(chain: Sequence[Scene]) -> list[Kept]:
     kept, surely = [Kept()] * len(chain), True
     trained = [at for at, scene in enumerate(chain) if step_count(scene)]
-    saves = [((at, save.step), save) for at, scene in enumerate(chain) for save in scene.of(Saved) if save.path]
+    saves = any(map(_saves, chain))
 
     def last_save(at: int) -> _Point:
         """A job in which no save was seen may have a way of its own to save."""
-        return at, max((step for (of, step), _ in saves if of == at), default=0) if saves else step_count(chain[at])
+        return at, max((save.step for save in _saves(chain[at])), default=0) if saves else step_count(chain[at])
 
     if not trained:
         return kept
     at, steps = trained[-1], step_count(chain[trained[-1]])
     if was_cut_short(chain[at]):
-        (at, steps), surely = last_save(at), bool(saves)
+        (at, steps), surely = last_save(at), saves
     while True:
         kept[at] = Kept(steps, surely)
         earlier = [before for before in trained if before < at]
-        origin = _origin(chain[: at + 1], [save for save in saves if save[0][0] < at]) if earlier else "scratch"
+        origin = _origin(chain[: at + 1], earlier[-_LOOK_BACK:]) if earlier else "scratch"
         if origin == "scratch":
             return kept
         (at, steps), surely = (last_save(earlier[-1]), False) if origin == "unknown" else (origin, surely)
 
 
-def _origin(chain: Sequence[Scene], saves: Sequence[tuple[_Point, Saved]]) -> _Point | Literal["scratch", "unknown"]:
-    """Where the last of these attempts began."""
+def _origin(chain: Sequence[Scene], recent: Sequence[int]) -> _Point | Literal["scratch", "unknown"]:
+    """Where the last of these attempts began. `recent` are the places of the latest others that trained."""
     *earlier, restart = chain
     if any(finding.id == "resume.from-scratch" for finding in restart.of(Finding)):
         return "scratch"
     began = {mark for mark, _ in _states(restart, "start")}
     first = next((states for scene in earlier if (states := _states(scene, "start"))), [])
     as_at_first = any(mark in began for mark, _ in first)
-    saved = [(mark, (at, step)) for at, scene in enumerate(earlier) for mark, step in _states(scene, "save")]
+    saves = [((at, save.step), save) for at in recent for save in _saves(chain[at])]
+    saved = [(mark, (at, step)) for at in recent for mark, step in _states(chain[at], "save")]
     by_weights = [point for mark, point in saved if mark in began]
     if as_at_first and saved and not by_weights:  # whatever it has read, it does not train that
         return "scratch"
@@ -80,7 +83,22 @@ def _origin(chain: Sequence[Scene], saves: Sequence[tuple[_Point, Saved]]) -> _P
     by_path = [point for point, save in saves if any(_overlap(save.path, path) for path in read)]
     if by_path or by_weights:
         return max(by_path or by_weights)
-    return "scratch" if as_at_first or (saves and not restart.of(Loaded) and not restart.of(Restored)) else "unknown"
+    if as_at_first or (saves and not restart.of(Loaded) and not restart.of(Restored)):
+        return "scratch"
+    return "scratch" if _is_drawn_anew(chain[recent[-1]], restart) else "unknown"
+
+
+def _is_drawn_anew(before: Scene, restart: Scene) -> bool:
+    """As the weights of a script without a seed are: nothing is restored, and they are unlike any that it had."""
+    states = restart.of(TrainingState)
+    lineage = Lineage(min((state.rank or 0 for state in states), default=0))
+    lineage.add_attempt(before.events)
+    matches = [lineage.match(state, restart.events) for state in states if state.rank == lineage.rank]
+    return bool(matches) and not restart.of(Restored) and all(match and match.point.is_root for match in matches)
+
+
+def _saves(scene: Scene) -> list[Saved]:
+    return [save for save in scene.of(Saved) if save.path]
 
 
 def _states(scene: Scene, after: str) -> list[tuple[object, int]]:

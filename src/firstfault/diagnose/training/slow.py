@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from statistics import median_high
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from firstfault import units
+from firstfault.catalogue.frames import is_user_code
 from firstfault.diagnose.training.check import Check, Standing
 from firstfault.events.base import Frame
 from firstfault.events.timing import Timing
@@ -32,7 +33,7 @@ _MORE_WORK = 1.25  # of a straggler, against a rank that waits for it
 _DEVIATIONS = 4.0  # between their shares of looks that found them waiting
 # While the job runs, the loss must have lasted for a tenth of the job, within these bounds, and after its warm-up.
 _WARM_UP, _SHORTEST_SPAN, _LONGEST_SPAN = 10.0, 30.0, 600.0
-_WINDOWS = 256  # of each rank: about two hours
+_WINDOWS, _IN_DETAIL = 128, 32  # of each rank; up to four hours
 
 _STRAGGLER = "slow.straggler"
 _IDS = {"loader": "slow.loader", "save": "slow.saving", "compile": "slow.recompiling"}
@@ -82,7 +83,8 @@ class Span:
         found: Counter[tuple[Frame, ...]] = Counter()
         for place in (place for window in self.windows for place in window.places):
             if activity in (None, place.activity):
-                found[place.frames[-1:]] += place.seconds  # type: ignore[assignment]
+                line = tuple(frame for frame in place.frames if is_user_code(frame.file))[-1:]
+                found[line] += place.seconds  # type: ignore[assignment]
         return found
 
     def probed(self, kind: str) -> float | None:
@@ -122,7 +124,10 @@ class SlowCheck(Check):
 
     def add(self, reading: Reading) -> None:
         if isinstance(reading, Timing) and reading.steps > 0 and reading.seconds > 0:
-            self._windows[reading.rank or 0].append(reading)
+            windows = self._windows[reading.rank or 0]
+            windows.append(reading)
+            if len(windows) > _IN_DETAIL:
+                windows[-_IN_DETAIL] = _abridged(windows[-_IN_DETAIL])
             self._elapsed[reading.rank or 0] += reading.seconds
 
     def findings(self, standing: Standing) -> Iterable[Finding]:
@@ -150,6 +155,12 @@ class SlowCheck(Check):
             if ended or newest - (windows[-1].time or 0.0) <= length / 2:  # or else it has left the training
                 spans[rank] = Span(_latest(windows, length), ended=ended)
         return spans
+
+
+def _abridged(window: Timing) -> Timing:
+    """With only the first place of each activity."""
+    first = {place.activity: place for place in reversed(window.places)}
+    return structs.replace(window, places=tuple(first.values()))
 
 
 def _agree(one: Finding, other: Finding) -> bool:
@@ -340,4 +351,4 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _commonest(places: Counter[tuple[Frame, ...]]) -> tuple[Frame, ...]:
-    return next((frames for frames, _ in places.most_common(1)), ())
+    return next((frames for frames, _ in places.most_common() if frames), ())

@@ -7,7 +7,7 @@ from _thread import get_ident
 from sys import _getframe
 from time import monotonic
 
-from _firstfault_witness import stacks, text
+from _firstfault_witness import text
 from _firstfault_witness.taps import WithArguments, disguise, hide_frame, when_imported
 from _firstfault_witness.training import clock, hooks, profiler
 
@@ -115,7 +115,7 @@ def _end() -> None:
     if step and _State.is_repeat:
         Recompiled.seconds += seconds
         Recompiled.steps += step != _State.step
-        Recompiled.lines = profiler.lines(stacks.of_frame(_getframe()))
+        Recompiled.lines = profiler.lines(profiler.walk(_getframe(1)))
         Recompiled.reason = _torchs_reason() or Recompiled.reason
         _State.step = step
 

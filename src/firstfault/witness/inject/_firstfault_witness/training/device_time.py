@@ -45,8 +45,7 @@ state = State()
 markers: list[Marker] = []
 
 
-def watch(marker: Marker) -> None:
-    markers.append(marker)
+def watch() -> None:
     clock.before_step.add(_before_step)
     clock.at_fork.add(_forget)
 

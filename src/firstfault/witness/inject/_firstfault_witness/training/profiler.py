@@ -16,17 +16,19 @@ from _firstfault_witness.training import checkpoints
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType, FrameType
-    from typing import Collection, Tuple
+    from typing import Collection, List, Tuple
 
+    Stack = List[Tuple[str, CodeType, int, int]]  # innermost first: the part; for the script, its line and offset
     Lines = Tuple[Tuple[CodeType, int], ...]  # the script's innermost frames, outermost first
 
-_LINES = 4
+_LINES = 3
 _REMEMBERED = 4096
 _IS_GENERATOR = 0x20
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 # The first that fits a file's path says what its code does.
 _PARTS = (
+    ("ours", (os.path.dirname(stacks.__file__) + os.sep,)),
     ("loader", ("/torch/utils/data/", "/torchdata/", "/paddle/io/", "/paddle/fluid/dataloader/")),
     ("save", ("/distributed/checkpoint/", "/torch/serialization.py", "/paddle/framework/io.py", "/safetensors/")),
     ("meeting", ("/torch/distributed/", "/torch/nn/parallel/", "/torch/futures/", "/paddle/distributed/")),
@@ -50,49 +52,65 @@ def look(thread: int, native_id: int, loop: Collection[CodeType]) -> tuple[str, 
     The activity is `wait`, `save`, `loader` or else `work`.
     """
     state = procfs.thread_state(native_id)  # first, since the thread would wait for the GIL while we read its stack
-    frames = stacks.thread_frames()
-    del frames[get_ident()]  # our own frame would close a cycle, and keep the script's variables alive
-    places = stacks.of_frame(frames.get(thread))
-    if not (state and places):
+    stack = _stack_of(thread)
+    if not (state and stack):
         return None
-    parts = [_part(frame.f_code) for frame, _ in places]
-    activity = _activity(places, parts, loop)
+    activity = _activity(stack, loop)
     if checkpoints.is_saving(thread):  # a distributed checkpoint has collectives of its own
         activity = "save"
-    elif state == b"S" and _is_waiting(places, parts):
-        activity = "wait"
-    elif parts[-1] == "loader" and "/paddle/" in places[-1][0].f_code.co_filename:
-        places += _paddles_fetcher(frames.values())
-    return activity, state != b"R", lines(places)
+    elif state == b"S" and _is_waiting(stack):
+        return "wait", True, ()
+    elif stack[0][0] == "loader" and "/paddle/" in stack[0][1].co_filename:
+        stack = _paddles_fetcher() + stack
+    return activity, state != b"R", lines(stack)
 
 
-def lines(places: stacks.Places) -> Lines:
-    return tuple([(frame.f_code, line) for frame, line in places if _part(frame.f_code) == "script"][-_LINES:])
+def walk(frame: FrameType | None) -> Stack:
+    stack = []
+    while frame is not None:
+        code = frame.f_code
+        part = _parts.get(code.co_filename) or _part(code.co_filename)
+        if part == "script":
+            stack.append((part, code, frame.f_lineno or 0, frame.f_lasti))
+        elif part != "ours":
+            stack.append((part, code, 0, 0))
+        frame = frame.f_back
+    return stack
 
 
-def _part(code: CodeType) -> str:
-    file = code.co_filename
-    part = _parts.get(file)
-    if part is None:
-        if len(_parts) > _REMEMBERED:  # generated code has a new name each time
-            _parts.clear()
-        other = "library" if file.startswith((_STANDARD, "<")) or "/torchinductor_" in file else "script"
-        part = _parts[file] = next((name for name, marks in _PARTS if any(mark in file for mark in marks)), other)
+def lines(stack: Stack) -> Lines:
+    return tuple([(code, line) for part, code, line, _ in stack if part == "script"][_LINES - 1 :: -1])
+
+
+def _stack_of(thread: int) -> Stack:
+    """A frame that we hold keeps the script's variables alive, so none is held for longer than the walk."""
+    return walk(stacks.thread_frames().get(thread))
+
+
+def _part(file: str) -> str:
+    if len(_parts) > _REMEMBERED:  # generated code has a new name each time
+        _parts.clear()
+    other = "library" if file.startswith((_STANDARD, "<")) or "/torchinductor_" in file else "script"
+    part = _parts[file] = next((name for name, marks in _PARTS if any(mark in file for mark in marks)), other)
     return part
 
 
-def _activity(places: stacks.Places, parts: list[str], loop: Collection[CodeType]) -> str:
+def _activity(stack: Stack, loop: Collection[CodeType]) -> str:
+    parts = [call[0] for call in stack]
     if "loader" in parts:
         return "loader"
-    for at, (frame, _) in enumerate(places):
-        if parts[at] == "save" and "save" in frame.f_code.co_name:
+    if "model" in parts:
+        return "work"
+    caller = ""
+    for part, code, _, _ in reversed(stack):
+        if part == "save" and "save" in code.co_name:
             return "save"
-        if parts[at] == "model":
-            break
-        if parts[at] == "script" and frame.f_code not in loop and "model" not in parts[at:]:
-            purpose = _purpose(frame.f_code)
+        # A context manager may be a generator too.
+        if part == "script" and code not in loop and caller not in ("__enter__", "__exit__"):
+            purpose = _purpose(code)
             if purpose:
                 return purpose
+        caller = code.co_name
     return "work"
 
 
@@ -108,18 +126,18 @@ def _purpose(code: CodeType) -> str:
     return "loader" if yields or reads else ""
 
 
-def _is_waiting(places: stacks.Places, parts: list[str]) -> bool:
-    frame = places[-1][0]
-    if parts[-1] == "engine":
-        return frame.f_code.co_name.endswith(("backward", "grad"))
-    if parts[-1] == "operator":  # a functional collective
-        return "meeting" in parts[-3:]
-    return parts[-1] == "meeting" or (parts[-1] == "script" and _calls_wait(frame))
+def _is_waiting(stack: Stack) -> bool:
+    part, code, _, offset = stack[0]
+    if part == "engine":
+        return code.co_name.endswith(("backward", "grad"))
+    if part == "operator":  # a functional collective
+        return any(call[0] == "meeting" for call in stack[:3])
+    return part == "meeting" or (part == "script" and _calls_wait(code, offset))
 
 
-def _calls_wait(frame: FrameType) -> bool:
+def _calls_wait(code: CodeType, offset: int) -> bool:
     """The `wait` of an asynchronous collective is compiled code, and leaves no frame."""
-    code, offset, dis = frame.f_code, frame.f_lasti, sys.modules.get("dis")
+    dis = sys.modules.get("dis")
     if dis is None or "wait" not in code.co_names:
         return False
     if (code, offset) not in _wait_calls and len(_wait_calls) < _REMEMBERED:
@@ -128,10 +146,9 @@ def _calls_wait(frame: FrameType) -> bool:
     return _wait_calls.get((code, offset), False)
 
 
-def _paddles_fetcher(threads: Collection[FrameType]) -> stacks.Places:
+def _paddles_fetcher() -> Stack:
     """With no workers, Paddle reads the dataset on a thread of its own."""
-    for frame in threads:
-        places = stacks.of_frame(frame)
-        if any(at.f_code.co_name == "fetch" and _part(at.f_code) == "loader" for at, _ in places):
-            return places
+    for stack in map(_stack_of, set(stacks.thread_frames()) - {get_ident()}):
+        if any(part == "loader" and code.co_name == "fetch" for part, code, _, _ in stack):
+            return stack
     return []

@@ -1,6 +1,6 @@
 """Finds where the time of a step goes, and tells the launcher for one run of whole steps after another.
 
-The training thread only notes its totals as each step ends. The rest is done on the witness's own thread.
+The training thread only notes its totals as a step ends. The rest is done on the witness's own thread.
 """
 
 from __future__ import annotations
@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 
     from _firstfault_witness.training.framework import Framework
 
-_SHORTEST, _LONGEST = 0.5, 60.0  # seconds of a window, which grows with the job
+_SHORTEST, _LONGEST = 0.5, 120.0  # seconds of a window, which grows with the job
 _GROWTH = 32
+_LOOKS, _RAREST = 300, 0.7  # a longer job needs fewer looks a second, down to one in so many seconds
 _WEIGHT = 1.0  # the most seconds that one look stands for; a longer gap may be a pause of the whole process
 _SUSPECT = 0.15  # of the time in waits, above which each step is timed on the GPU
 _PLACES = 8
@@ -68,7 +69,7 @@ class _State:
         self.loop: set[CodeType] = set()
         self.role = ""
         self.replicas: int | None = None
-        self.wants_role = True
+        self.wants_role = self.wants_totals = True
         self.busy = allocate_lock()
 
 
@@ -87,7 +88,7 @@ def watch_paddle(paddle: Any) -> None:
 
 def _watch(marker: device_time.Marker) -> None:
     if hooks.wanted("slow"):
-        device_time.watch(marker)
+        device_time.markers.append(marker)
         clock.at_tick.add(_tick)
         clock.at_backward.add(_backward)
         clock.at_glance.add(_glance)
@@ -96,38 +97,50 @@ def _watch(marker: device_time.Marker) -> None:
 
 
 def _tick(_: bool) -> None:
+    """Once after each look is enough, and a short step is spared the cost."""
+    if not _state.wants_totals:
+        return
     before, totals = _state.latest, _Totals()
     if before is None or before.epoch != totals.epoch:
         _state.native_id, _state.start = procfs.thread_id(), totals
         _state.began = _state.looked_at = totals.at
         _state.window, _state.step = _Looks(), _Looks()
-    _state.latest = totals
+    _state.latest, _state.wants_totals = totals, False
 
 
 def _backward(framework: Framework, _: object) -> None:
     """Unless they are replicas, ranks that begin their backward pass at different lines have different roles."""
-    if _state.wants_role:
-        _state.wants_role = False
-        places = stacks.of_frame(_getframe())
-        if len(_state.loop) < _KEPT:
-            _state.loop.update([frame.f_code for frame, _ in places])
-        _state.role = "".join([f"{code.co_name}:{line}" for code, line in profiler.lines(places)[-1:]])
+    if not _state.wants_role:
+        return
+    _state.wants_role = False
+    if _runs_ahead():
+        device_time.watch()
+    stack = profiler.walk(_getframe(1))
+    loop = {code for part, code, _, _ in stack if part == "script"}
+    if (not _state.loop or not loop <= _state.loop) and len(_state.loop) < _KEPT:
+        _state.loop |= loop
+        _state.role = "".join([f"{code.co_name}:{line}" for code, line in profiler.lines(stack)[-1:]])
         groups = [framework.members(wrapper) for wrapper, _ in models.wrappers()[:1]]
         _state.replicas = next((min(group) for group in groups if group and len(group) > 1), None)
 
 
+def _runs_ahead() -> bool:
+    return clock.state.on_device or "ccl" in identity.backend()
+
+
 def _glance() -> None:
-    if _state.latest is None:
-        return
     now = monotonic()
+    if _state.latest is None or now - _state.looked_at < min((now - _state.began) / _LOOKS, _RAREST):
+        return
     seconds, _state.looked_at = min(now - _state.looked_at, _WEIGHT), now
     _close(min(max(_SHORTEST, (now - _state.began) / _GROWTH), _LONGEST))
     seen = profiler.look(clock.state.thread, _state.native_id, _state.loop)
     if seen is not None:
         activity, asleep, lines = seen
-        _state.step.add(activity, () if activity == "wait" else lines, seconds)
+        _state.step.add(activity, lines, seconds)
         _state.step.count += 1
         _state.step.blocked += seconds if asleep and activity != "wait" else 0.0
+    _state.wants_totals = True
 
 
 def _finish() -> None:
@@ -181,7 +194,7 @@ def _reading(start: _Totals, end: _Totals, looks: _Looks) -> dict[str, Any]:
         "role": _state.role,
         "replicas": _state.replicas,
         "pipelined": end.transfers > start.transfers,
-        "on_device": clock.state.on_device or "ccl" in identity.backend(),
+        "on_device": _runs_ahead(),
         "probed": {kind: _growth(start.probed.get(kind, (0.0, 0.0)), pair) for kind, pair in end.probed.items()},
     }
 

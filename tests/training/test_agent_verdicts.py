@@ -15,10 +15,12 @@ from firstfault.diagnose.training.programs import Programs
 from firstfault.events.base import Frame
 from firstfault.events.failure import Error, Exited, Raised
 from firstfault.events.job import Ended, Launched, RankStarted, Signalled, Stopping
+from firstfault.events.logged import Progress
 from firstfault.events.machine import CutOff
 from firstfault.events.training import FINDING_FAMILIES, ClockStopped, Finding, Steps
 from firstfault.events.weights import Numerics, Streak
 from firstfault.events.witnessed import Leaving
+from firstfault.logs.reader import read_text
 from firstfault.report import markdown, plain, text
 from firstfault.verdict import Verdict
 
@@ -162,11 +164,12 @@ def test_a_log_of_ours_gives_its_finding_back_and_nothing_else(lang, prefix):
 
 @pytest.mark.parametrize("lang", ["en", "zh"])
 def test_a_finding_in_a_log_does_not_change_how_its_crash_is_read(lang):
-    crash = replace(judged(*clocks(7, 6), *CRASHED, lang=lang), reasoning=None)
+    crash = replace(judged(NAN, *clocks(7, 6), *CRASHED, lang=lang), reasoning=None)
     for entry in ENTRIES:
         _, announced, ending = console(entry, lang, crash)
         verdict = verdict_on(steps(1, 6) + traceback("KeyError: 'w'", 1) + announced + ending)
 
+        assert not any(isinstance(one, Progress) for one in read_text(ending, CATALOGUE.triggers, source="job.log"))
         assert (verdict.cause.family, verdict.cause.rank, verdict.cause.confidence) == ("exception", 1, "confirmed")
         assert ([one.id for one in verdict.findings], verdict.other_failures) == ([entry.id], ())
 

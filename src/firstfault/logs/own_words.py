@@ -22,7 +22,7 @@ _STOP = lazy(rf"--stop-on \w+\D*?{_ID}")
 _FINISHED = ("the job finished, but ", "任务已结束，但训练有问题：")
 _TAG = lazy(r" +([\w.-]+)[,，] ?(?:confirmed|likely|possible|已确认|很可能|有可能)$")
 _STEP = lazy(r" +step \d+$")
-_OTHER_FINDINGS = ("Also wrong", "训练中的其他问题")
+_NO_EVIDENCE = ("What to do", "处理建议", "Also wrong", "训练中的其他问题")  # headings
 _LONGEST_REPORT = 40  # rows
 
 
@@ -60,13 +60,13 @@ class OwnWords:
         tag = next((found[1] for row in rows[1:6] if (found := _TAG.match(row))), None)
         if tag is None:
             return
-        whole, among_findings = tag in self._ids or rows[0].startswith(_FINISHED, len(_MARK)), False
+        whole, is_advice = tag in self._ids or rows[0].startswith(_FINISHED, len(_MARK)), False
         for at, row in enumerate(rows):
             if at and row[:1].strip():
                 if rows[at - 1].strip():  # no heading, so the report is over
                     return
-                among_findings = row.startswith(_OTHER_FINDINGS)
+                is_advice = row.startswith(_NO_EVIDENCE)
                 if not "".join(rows[at + 1 : at + 2]).startswith(" "):
                     return
-            if whole or among_findings or _STEP.match(row):
+            if whole or is_advice or _STEP.match(row):
                 yield start + at

@@ -13,13 +13,16 @@ from firstfault.diagnose.training.check import Standing
 from firstfault.diagnose.training.resume import ResumeCheck
 from firstfault.events.base import Frame
 from firstfault.events.checkpoints import Loaded, Restored, Saved, TrainingState
-from firstfault.events.job import Launched
+from firstfault.events.job import Ended, Launched
 from firstfault.events.logged import Progress
 from firstfault.events.training import Steps
+from firstfault.record.recorder import Recorder
+from firstfault.record.requeues import earlier_runs
 from firstfault.verdict import Cause
 
 SCRATCH, NO_STATE = "resume.from-scratch", "resume.optimizer-state-lost"
 LOAD, APPLY = Loaded(rank=0, path="/last.pt", weights=True), Restored(rank=0, matched=4)
+GIVEN = Restored(rank=0, part="optimizer")
 
 
 def weights(seed, version=0):
@@ -111,6 +114,43 @@ def test_a_search_for_the_rate_may_come_before_the_resume():
     assert found(earlier, [state(), state(after="restore", step=100)], steps=130)
 
 
+def test_the_next_job_of_a_watched_command_is_no_restart():
+    watched = [Launched(mode="watch", command=(), cwd="/"), *FIRST]
+
+    assert found([*watched, Ended(ok=False)], [state()])
+    assert found([*watched, Ended(ok=True)], [state()]) == []
+    assert found([*watched, Ended(ok=False)], [state(arguments=5)]) == []
+
+
+def run_of_slurm(folder, requeues, events=(), *, ok=False, job="7", command=("train.py",)):
+    environment = {"SLURM_JOB_ID": job, "SLURM_RESTART_COUNT": str(requeues)}
+    launched = Launched(mode="run", command=command, cwd="/", time=1.0, environment=environment)
+    recorder = Recorder(str(folder), lambda *_: None)
+    recorder.join_job(recorder.part.name, "0")
+    for event in (launched, *events, Ended(ok=ok)):
+        recorder.add(event)
+    recorder.close()
+    return recorder.part, launched
+
+
+def test_the_runs_before_a_requeue_count_as_attempts(tmp_path):
+    run_of_slurm(tmp_path, 0, FIRST)
+    run_of_slurm(tmp_path, 1, [state(1, 80, has_state=True), *checkpoint(40, version=120)])
+
+    (finding,) = found(earlier_runs(*run_of_slurm(tmp_path, 2)), [state()])
+
+    assert (finding.id, finding.values["saved_step"]) == (SCRATCH, "120")
+
+
+@pytest.mark.parametrize(
+    ("before", "requeues"), [({"ok": True}, 1), ({"job": "6"}, 1), ({"command": ("other.py",)}, 1), ({}, 0), ({}, 2)]
+)
+def test_no_other_run_counts_as_an_attempt(tmp_path, before, requeues):
+    run_of_slurm(tmp_path, 0, FIRST, **before)
+
+    assert earlier_runs(*run_of_slurm(tmp_path, requeues)) == []
+
+
 STUDENT = state(2, step=80, optimizer=2)
 LAST_WORD = Saved(rank=0, number=3, step=120, path="/last.pt", weights=True)
 
@@ -127,6 +167,7 @@ LAST_WORD = Saved(rank=0, number=3, step=120, path="/last.pt", weights=True)
         pytest.param(FIRST, [state(1, 80, has_state=True)], id="the latest checkpoint"),
         pytest.param(FIRST, [state(1, 40, has_state=True)], id="an older checkpoint"),
         pytest.param(FIRST, [LOAD, state(1, 81, has_state=True)], id="rounded weights"),
+        pytest.param(FIRST, [state(), state(1, 81, after="restore", step=1)], id="rounded, after an empty step"),
         pytest.param(FIRST, [state(2, layout=8)], id="other shards"),
         pytest.param([state(), *checkpoint(40, has_state=False)], [state(1, 40)], id="plain SGD"),
         pytest.param([*FIRST[:-1], STUDENT], [LOAD, APPLY, state(2)], id="a later stage"),
@@ -148,9 +189,10 @@ def test_healthy_restarts_are_let_be(earlier, readings):
     [
         (FIRST, [state(1, 80)], "confirmed", "not_loaded"),
         (FIRST, [state(1, 40)], "confirmed", "not_loaded"),
-        ([state(), *checkpoint(40, optimizer=1)[:1], checkpoint(40)[1]], [LOAD, state(1, 41)], "likely", "not_loaded"),
+        (FIRST[:3], [LOAD, state(1, 41)], "likely", "not_loaded"),
         ([state(), replace(FIRST[1], optimizer=False), FIRST[2]], [state(1, 40)], "confirmed", "not_saved"),
-        (FIRST, [Restored(rank=0, part="optimizer"), state(1, 80)], "confirmed", "replaced"),
+        (FIRST, [replace(LOAD, optimizer=True), GIVEN, state(1, 80)], "confirmed", "replaced"),
+        (FIRST, [GIVEN, LOAD, state(1, 80)], "confirmed", "not_loaded"),
         ([*FIRST, replace(LAST_WORD, optimizer=True)], [LOAD, state(1, 120)], "likely", "not_loaded"),
     ],
 )

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from cluster.conftest import network  # noqa: F401
+from cluster.machines import codes
 from firstfault.diagnose.training.check import Standing
 from firstfault.diagnose.training.resume import ResumeCheck
 from firstfault.events.training import Reading, Steps
@@ -26,7 +28,7 @@ CASES = {
     "goes_on_to_a_student": None,
     "builds_an_optimizer_each_epoch": None,
     "distributed": None,
-    "distributed_without_state": (NO_STATE, "replaced", "last"),
+    "distributed_without_state": (NO_STATE, "not_loaded", "last"),
 }
 
 
@@ -112,3 +114,38 @@ def test_paddle_resumes_with_and_then_without_the_optimizers_state(jobs):
     assert (job.code, finding["id"]) == (0, NO_STATE)
     assert "step 40" in finding["summary"] and "last.pdopt" in finding["fixes"][0]
     assert job.err.index(NO_STATE) > job.err.index("restart 2 of 2")
+
+
+NEVER_LOADS = """
+    import torch
+    again, saves = os.path.exists("last.pt"), rank == int(os.environ["WORLD_SIZE"]) - 1
+    model = torch.nn.Linear(16, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(1, 31):
+        optimizer.zero_grad()
+        model(torch.randn(8, 16)).square().mean().backward()
+        optimizer.step()
+        if step == 20 and saves:
+            wait_for("ready0") if rank else None
+            torch.save(model.state_dict(), "last.pt")
+    if not again:
+        ready()
+        os.kill(os.getpid(), signal.SIGKILL) if saves else time.sleep(600)
+"""
+
+
+def test_a_job_that_slurm_requeued_is_compared_with_its_earlier_run(jobs):
+    first = jobs.launch(NEVER_LOADS, ranks=1, env={"SLURM_JOB_ID": "7"}).wait()
+    second = jobs.launch(NEVER_LOADS, ranks=1, env={"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"}).wait()
+
+    assert (first.code, second.code) == (137, 0)
+    assert [finding["id"] for finding in jobs.verdict()["findings"]] == [SCRATCH]
+
+
+@pytest.mark.root
+def test_the_rank_that_saved_may_be_on_another_node(network):  # noqa: F811
+    launchers = network.launch(NEVER_LOADS, "--max-restarts=1", "--training-checks=resume", nodes=2)
+
+    assert codes(launchers) == [0, 0]
+    for node in network.nodes[:2]:
+        assert [finding["id"] for finding in node.verdict()["findings"]] == [SCRATCH]

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from firstfault import units
+from firstfault import log, units
 from firstfault.agent.context import Context
 from firstfault.agent.monitors.api import Rank
 from firstfault.agent.monitors.runner import Monitors
 from firstfault.agent.options import Options
 from firstfault.cluster.api import Coordinator
+from firstfault.errors import InputError
 from firstfault.events.base import Event
 from firstfault.events.checkpoints import CheckpointEvent
 from firstfault.events.failure import Crashed, Exited, Raised
@@ -159,7 +160,17 @@ class WorkerGroup:
         return [self._readings.popleft() for _ in range(len(self._readings))]
 
     def earlier_events(self) -> Sequence[Event]:
-        return [event for event in self.job_events() if event.attempt < self.attempt] if self.attempt else ()
+        earlier = [event for event in self.job_events() if event.attempt < self.attempt] if self.attempt else []
+        return [*self._before_requeue(), *earlier]
+
+    def _before_requeue(self) -> Sequence[Event]:
+        part = self.context.recorder.part
+        if part and "SLURM_RESTART_COUNT" in os.environ and "resume" in self.options.training_checks:
+            from firstfault.record.requeues import earlier_runs
+
+            with log.suppress(OSError, InputError, StopIteration):
+                return earlier_runs(part, next(one for one in self.history() if isinstance(one, Launched)))
+        return ()
 
     def probe(self, pids: Collection[int], timeout: float, *, entries: bool = False) -> dict[int, Answer]:
         return self.context.witnesses.probe(pids, timeout, entries)

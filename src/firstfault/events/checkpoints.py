@@ -53,6 +53,7 @@ class TrainingState(Reading, frozen=True, kw_only=True):
     optimizer: int = 0  # counted from 1 in this process
     optimizer_type: str = ""
     world_size: int = 1
+    arguments: int = 0  # a digest of the script's
     layout: int = 0  # a digest of the shapes of its parameters; only equal layouts can be compared
     digests: tuple[int, ...] = ()  # of a few values of each of a few parameters
     orders: tuple[int, ...] = ()  # for each, below a leading 1, a bit for each value: whether the next is greater

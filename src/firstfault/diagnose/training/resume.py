@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -10,6 +11,7 @@ from firstfault.diagnose.training.check import Check, Standing
 from firstfault.diagnose.training.lineage import OPENING, Lineage, Match, Point
 from firstfault.events.base import Event
 from firstfault.events.checkpoints import Loaded, Restored, Saved, TrainingState
+from firstfault.events.job import Ended, Launched
 from firstfault.events.training import Finding, Reading, Steps
 
 _KEPT = 32  # readings of each kind and rank
@@ -42,9 +44,9 @@ class _Restart:
     """The start of this attempt, beside the earlier ones."""
 
     def __init__(self, earlier: Sequence[Event], events: Sequence[Event]) -> None:
-        self._earlier, self._events = earlier, events
         self._states = [event for event in events if isinstance(event, TrainingState)]
-        self.lineage: Lineage = lineage.trace(earlier, {state.rank for state in self._states})
+        self._earlier, self._events = _of_this_job(earlier, self._states), events
+        self.lineage: Lineage = lineage.trace(self._earlier, {state.rank for state in self._states})
         own = [state for state in self._states if state.rank == self.lineage.rank]
         matches = [(state, match) for state in own if (match := self.lineage.match(state, events))]
         resumed = [(state, match) for state, match in matches if not match.point.is_root]
@@ -68,6 +70,8 @@ class _Restart:
     def _is_sure(self, state: TrainingState, match: Match, point: Point) -> bool:
         restores = lineage.applied(self._events)
         loaded = any(isinstance(event, Loaded) for event in self._events)
+        if self._may_have_resumed_after(state):
+            return False
         in_vain = bool(restores) and all(restore.matched == 0 for restore in restores)
         if self.lineage.unfollowed_save and not in_vain:  # the next stage may begin from it, with a new model
             lost_state = point.state.has_state and not state.has_state
@@ -81,6 +85,16 @@ class _Restart:
             event.attempt for event in self._earlier if isinstance(event, TrainingState) and event.rank == state.rank
         }
         return not (loaded and self.lineage.has_gaps) and trained <= heard
+
+    def _may_have_resumed_after(self, first: TrainingState) -> bool:
+        """Whether a later load left weights that cannot be placed. torch takes a step of its own before it loads."""
+        loaded_later = any(isinstance(event, Loaded) and event.step > first.step for event in self._events)
+        return any(
+            (state.rank, state.layout) == (first.rank, first.layout)
+            and (state.after == "restore" or (loaded_later and state.step > first.step))
+            and self.lineage.match(state, self._events) is None
+            for state in self._states
+        )
 
     def _scratch_finding(self, state: TrainingState, match: Match, point: Point, save: Saved) -> Finding:
         whole = bool(save.path) and (not point.state.has_state or self._optimizer_save(save) is not None)
@@ -120,12 +134,8 @@ class _Restart:
             if save.step > point.state.step and not (state_save or self._is_routine(save)):
                 continue  # it ended a stage, perhaps, and the next has an optimizer of its own
             twins = {
-                other.rank: other
-                for other in self._states
-                if (other.optimizer, other.optimizer_type, other.layout)
-                == (state.optimizer, state.optimizer_type, state.layout)
+                other.rank: other for other in self._states if _kind(other) == _kind(state) and other.step >= state.step
             }
-            twins = {rank: other for rank, other in twins.items() if other.step >= state.step}
             empty = sorted(rank or 0 for rank, other in twins.items() if not other.has_state)
             if empty:
                 self.certain_at += state.step
@@ -136,16 +146,15 @@ class _Restart:
         self, state: TrainingState, match: Match, save: Saved, state_save: Saved | None, ranks: Sequence[int]
     ) -> Finding:
         values = {**_checkpoint(match.point, save), "optimizer": state.optimizer_type}
-        restores = [
-            event
-            for event in self._events
-            if isinstance(event, Restored) and event.part == "optimizer" and (not ranks or event.rank in ranks)
-        ]
+        own = [event for event in self._events if not ranks or event.rank in ranks]
+        # accelerate restores each optimizer from itself, so a restore alone shows nothing.
+        read = any(isinstance(event, Loaded) and event.optimizer for event in own)
+        restores = [event for event in own if read and isinstance(event, Restored) and event.part == "optimizer"]
         frames = next((restore.frames for restore in lineage.applied(self._events)), state.frames)
         if ranks and not restores:
             values["some_ranks"] = "yes"
         elif restores:
-            values["replaced"], frames = "yes", restores[0].frames
+            values["replaced"], frames = "yes", restores[-1].frames
         elif state_save:
             values |= {"not_loaded": "yes", "state_path": state_save.path}
         else:
@@ -170,6 +179,24 @@ class _Restart:
         return any(point.save and point.save.frames == save.frames for point in self.lineage.points)
 
 
+def _of_this_job(earlier: Sequence[Event], states: Sequence[TrainingState]) -> Sequence[Event]:
+    """A command that is watched may run several jobs in turn. A success ends one, and so do other arguments."""
+    if not any(isinstance(event, Launched) and event.mode == "watch" for event in earlier):
+        return earlier
+    arguments = {state.rank: state.arguments for state in states}
+    ends = [event for event in earlier if isinstance(event, Ended)]
+    over = {ended.attempt for ended in ends} - {ended.attempt for ended in ends if not ended.ok}
+    starts = (event for event in earlier if isinstance(event, TrainingState) and event.after == "start")
+    over |= {state.attempt for state in starts if arguments.get(state.rank, state.arguments) != state.arguments}
+    last = max(over, default=-math.inf)
+    return [event for event in earlier if event.attempt > last]
+
+
+def _kind(state: TrainingState) -> tuple[int, str, int]:
+    """Equal for the optimizers of data-parallel ranks."""
+    return state.optimizer, state.optimizer_type, state.layout
+
+
 def _checkpoint(point: Point, save: Saved) -> dict[str, str]:
     steps = point.steps - max(0, point.state.step - save.step)
-    return {"path": save.path, "saved_step": str(steps), "attempt": str(save.attempt + 1)}
+    return {"path": save.path, "saved_step": str(steps)}

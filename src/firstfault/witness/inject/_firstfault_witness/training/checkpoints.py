@@ -29,7 +29,6 @@ _PADDLE_DCP = ("paddle.distributed.checkpoint", "paddle.distributed.flex_checkpo
 # A tensor that is pickled saves its storage to a buffer, and `async_save` has been seen on the training thread.
 _INNER_CALLERS = ("torch.storage", _DCP + "_async_thread_executor")
 
-at_save_end = hooks.Moment()  # on the thread that saved, still below the script's line; with the seconds
 at_checkpoint = hooks.Moment()  # weights have been saved; on any thread
 at_restore = hooks.Moment()  # weights or an optimizer's state may have been replaced
 models: deque[list[contents.Shape]] = deque(maxlen=8)  # the shapes of the parameters of each one in training
@@ -143,24 +142,24 @@ def _nothing(call: Call) -> None:
     pass
 
 
-def _begin(call: Call, saving: bool, place: object) -> _Transfer | None:
-    """The transfer that this call begins, or is a part of."""
-    if call.caller in _INNER_CALLERS or role.is_helper():
-        return None
-    thread = get_ident()
-    if thread not in _state.under_way:
-        _state.under_way[thread] = _Transfer(call, saving, place)
-    return _state.under_way[thread]
+def _begin(call: Call, saving: bool, place: object) -> None:
+    if call.caller not in _INNER_CALLERS and not role.is_helper() and get_ident() not in _state.under_way:
+        _state.under_way[get_ident()] = _Transfer(call, saving, place)
 
 
-def _end(call: Call) -> _Transfer | None:
-    """The transfer that this call began. It lets go of the call, which holds the script's tensors."""
-    transfer = _state.under_way.get(get_ident())
-    if transfer is None or transfer.call is not call:
-        return None
-    del _state.under_way[get_ident()]
-    transfer.call, transfer.seconds = None, monotonic() - transfer.began
-    return transfer
+def _ending(action: Callable[[_Transfer, Call], None]) -> Callable[[Call], None]:
+    """Guarded apart, or a failure in it would leave every later save under way for ever."""
+    ended = hooks.guarded(action)
+
+    def end(call: Call) -> None:
+        transfer = _state.under_way.get(get_ident())
+        if transfer is not None and transfer.call is call:
+            del _state.under_way[get_ident()]
+            transfer.seconds = monotonic() - transfer.began
+            transfer.call = None  # it holds the script's tensors
+            ended(transfer, call)
+
+    return end
 
 
 def _save(value_at: int | None, place_at: int, values: tuple[str, ...], places: tuple[str, ...]) -> _Hooks:
@@ -169,21 +168,17 @@ def _save(value_at: int | None, place_at: int, values: tuple[str, ...], places: 
     def begin(call: Call) -> None:
         _begin(call, True, call.argument(place_at, *places))
 
-    def end(call: Call) -> None:
-        transfer = _end(call)
-        if transfer is None:
-            return
+    def ended(transfer: _Transfer, call: Call) -> None:
         if call.result is not FAILED:
             transfer.look_at((call.arguments, call.keywords) if value_at is None else call.argument(value_at, *values))
         is_checkpoint = transfer.weights or transfer.optimizer
         if transfer.path or is_checkpoint:  # other buffers are messages, mostly
             clock.spend("save", transfer.seconds)
-            at_save_end(transfer.seconds)
         if is_checkpoint and call.result is not FAILED:
             transfer.frames = own_frames()
             _when_written(transfer, call)
 
-    return begin, end
+    return begin, _ending(ended)
 
 
 def _look_at_result(call: Call) -> None:
@@ -277,21 +272,17 @@ def _load(place_at: int, places: tuple[str, ...]) -> _Hooks:
         if clock.state.steps < OPENING:
             _begin(call, False, call.argument(place_at, *places))
 
-    def end(call: Call) -> None:
-        transfer = _end(call)
-        if transfer is None or call.result is FAILED:
+    def ended(transfer: _Transfer, call: Call) -> None:
+        if call.result is FAILED:
             return
-        if place_at:
-            transfer.look_at(call.argument(0, "state_dict"))
-        else:
-            transfer.look_at(call.result)
+        transfer.look_at(call.argument(0, "state_dict") if place_at else call.result)
         if _has_room("loaded", transfer.weights or transfer.optimizer):  # a dataset may load thousands of files
             transfer.frames = own_frames()
             link.send("loaded", transfer.fields())
             if place_at or transfer.weights or transfer.optimizer:
                 at_restore()
 
-    return begin, end
+    return begin, _ending(ended)
 
 
 def _restore(part: str) -> _Hooks:
@@ -303,6 +294,8 @@ def _restore(part: str) -> _Hooks:
         if _state.restoring.get(get_ident()) is not call:
             return
         del _state.restoring[get_ident()]
+        if get_ident() in _state.under_way:  # a distributed checkpoint restores the objects that it is given
+            setattr(_state.under_way[get_ident()], part, True)
         if call.result is FAILED or not _has_room("restored", part):
             return
         fields = {"part": part, "step": clock.state.steps, "frames": own_frames()}

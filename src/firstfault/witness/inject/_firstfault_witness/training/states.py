@@ -6,6 +6,7 @@ optimizer again.
 
 from __future__ import annotations
 
+import sys
 from itertools import islice
 
 from _firstfault_witness import link
@@ -75,6 +76,7 @@ def _read(framework: Framework, optimizer: Any, fields: dict[str, Any]) -> None:
     layout = _digest([shards, *(length for shape in shapes for length in (*shape, -3))])
     fields.update(layout=layout, world_size=world_size, optimizer_type=type(optimizer).__name__[:100])
     if fields["after"] != "save":
+        fields["arguments"] = _digest(" ".join(map(str, sys.argv)).encode(errors="replace")[:4096])
         fields["frames"] = checkpoints.own_frames()
     pending = bool(vars(optimizer).get("_accumulators_holder")) and not vars(optimizer).get("_accumulators")  # Paddle
 

@@ -2,6 +2,7 @@
 
 A step ends when the leading optimizer has stepped, or a loss scaler has skipped it. Any optimizer that steps twice
 while the leader does not takes the lead. With no optimizer, each batch is a step, or else each backward pass.
+A step that is captured in a CUDA graph ends at each replay.
 """
 
 from __future__ import annotations
@@ -13,8 +14,8 @@ from math import isfinite
 from os import SEEK_SET, lseek
 from time import monotonic, time
 
-from _firstfault_witness import endings, link, listener, stacks
-from _firstfault_witness.training.hooks import Moment
+from _firstfault_witness import endings, link, listener, replays, stacks
+from _firstfault_witness.training.hooks import Moment, guarded
 from _firstfault_witness.training.pauses import Pauses
 
 TYPE_CHECKING = False
@@ -142,6 +143,8 @@ def step_ended(framework: Any, optimizer: Any) -> None:
 
 
 def tick(skipped: bool = False) -> None:
+    if replays.put_off(_replayed_step):
+        return
     now, before = monotonic(), state.ticked_at
     state.steps += 1
     state.ticked_at, state.thread, state.backwards_at_tick = now, get_ident(), state.backwards
@@ -159,6 +162,9 @@ def tick(skipped: bool = False) -> None:
     at_tick(skipped)
     if now - state.sent_at > 2 * _SEND_EVERY:  # our thread is not there to do it
         send()
+
+
+_replayed_step = guarded(tick)
 
 
 def send() -> None:

@@ -104,10 +104,17 @@ class Framework:
         """Its device and its type of number."""
         raise NotImplementedError
 
-    def joined(self, views: list[Any]) -> Any:
-        """A copy of views with one place, end to end, as float32."""
+    def stream(self, device: Any) -> object:
+        """The current one of that device. Equal to any other for the same stream."""
         raise NotImplementedError
 
-    def send_home(self, tensor: Any) -> tuple[Any, Callable[[], bool]]:
-        """Queue a copy to pinned memory. Returns that, and a function that says whether it has arrived."""
+    def joined(self, views: list[Any]) -> Any:
+        """A copy of views with one place, end to end."""
+        raise NotImplementedError
+
+    def send_home(self, copies: list[Any], stream: Any) -> tuple[Any, Callable[[], bool]] | None:
+        """In the stream that made them, queue one copy of them all to pinned memory, if that stream can be reached.
+
+        Returns the copy, and a function that says whether it has arrived.
+        """
         raise NotImplementedError

@@ -226,7 +226,7 @@ def _untap() -> None:
 
 
 def _finish() -> None:
-    readback.collect()
+    readback.finish()
     _close_step()
     _report()
     _untap()

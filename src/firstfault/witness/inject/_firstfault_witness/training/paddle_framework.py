@@ -11,15 +11,24 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterable
 
-_COPIED_WHOLE = 4096  # values; for fewer, that is quicker than a view
+_AT_ONCE = 64  # inputs of `concat`. It copies a longer list to the GPU from memory that is not pinned, which may wait
 _SOT_CACHE = "paddle.jit.sot.opcode_translator.executor.executor_cache"
+
+
+class _Memory:
+    """Values where they lie, for NumPy. `Tensor.numpy` would copy all of the buffer that a tensor is a part of."""
+
+    def __init__(self, address: int, kind: str, count: int, stride: int) -> None:
+        layout = {"shape": (count,), "strides": (stride * int(kind[1]),), "typestr": "=" + kind}
+        self.__array_interface__ = {"version": 3, "data": (address, True), **layout}
 
 
 class Paddle(Framework):
     def __init__(self, paddle: Any, core: Any) -> None:
-        self._paddle = paddle
+        self._paddle, self._core = paddle, core
         self._capturing = getattr(core, "is_cuda_graph_capturing", bool)
-        self._native = {paddle.float32, paddle.float64, paddle.float16, paddle.bool}  # numpy has these too
+        self._formats = {paddle.float32: "f4", paddle.float64: "f8", paddle.float16: "f2", paddle.bool: "b1"}
+        self._formats[paddle.bfloat16] = "u2"  # the upper half of a float32
         self._flags = core.globals()
         self.passes = PerObject()  # of each reducer
 
@@ -106,39 +115,60 @@ class Paddle(Framework):
         return bool(self._paddle.in_dynamic_mode()) and not self._capturing()
 
     def sample(self, tensor: Any) -> Any:
-        paddle = self._paddle
-        if not self._is_plain(tensor) or not (tensor.dtype in self._native or tensor.dtype == paddle.bfloat16):
-            return None
-        size, on_host = tensor._numel(), self.on_host(tensor)
-        if not size or not (on_host or self._has_views(tensor)) or not tensor.is_contiguous():
+        kind = self._formats.get(tensor.dtype) if self._is_plain(tensor) and tensor.is_contiguous() else None
+        size = kind and tensor._numel()
+        if not kind or not size:
             return None
         stride = stride_for(size)
-        if on_host and size <= _COPIED_WHOLE and tensor.dtype in self._native:
-            return tensor.numpy().ravel()[: SAMPLE * stride : stride].tolist()
-        view = tensor.detach().reshape([-1])[: SAMPLE * stride : stride]
-        return self.joined([view]).numpy().tolist() if on_host else view
+        if self.on_host(tensor):
+            values = sys.modules["numpy"].asarray(_Memory(tensor.data_ptr(), kind, min(size, SAMPLE), stride))
+            return ((values.astype("u4") << 16).view("f4") if kind == "u2" else values).tolist()
+        if not self._has_views(tensor):
+            return None
+        return self._uncast(lambda: tensor.detach().reshape([-1])[: SAMPLE * stride : stride])
 
     def _has_views(self, tensor: Any) -> bool:
-        """Without them, taking a sample would copy the whole tensor."""
+        """Without them, or on another card than the current one, taking a sample would copy the whole tensor."""
         return bool(
-            tensor.place.is_gpu_place()
+            self.on_current_gpu(tensor)
             and "FLAGS_use_stride_kernel" in self._flags
             and self._flags["FLAGS_use_stride_kernel"]
         )
+
+    def _uncast(self, operation: Callable[[], Any]) -> Any:
+        """Under `auto_cast`, any operator may first copy its whole input to 16 bits."""
+        tracer = self._paddle.framework._dygraph_tracer()
+        level, tracer._amp_level = tracer._amp_level, self._core.AmpLevel.O0
+        try:
+            return operation()
+        finally:
+            tracer._amp_level = level
+
+    def on_current_gpu(self, tensor: Any) -> bool:
+        place = tensor.place
+        return bool(place.is_gpu_place() and place._equals(self._paddle.framework._current_expected_place_()))
 
     def on_host(self, tensor: Any) -> bool:
         return bool(tensor.place.is_cpu_place())
 
     def place(self, view: Any) -> tuple[object, object]:
-        return str(view.place), view.dtype
+        return None, view.dtype  # only the current card is read
+
+    def stream(self, device: Any) -> object:
+        stream = self._paddle.device.current_stream()
+        return str(stream.device), stream.stream_base.cuda_stream
 
     def joined(self, views: list[Any]) -> Any:
-        paddle = self._paddle
-        whole = paddle._C_ops.concat(views, 0)
-        return whole if whole.dtype == paddle.float32 else whole.astype(paddle.float32)
+        if len(views) > _AT_ONCE:
+            return self.joined([self.joined(views[at : at + _AT_ONCE]) for at in range(0, len(views), _AT_ONCE)])
+        return self._uncast(lambda: self._paddle._C_ops.concat(views, 0))
 
-    def send_home(self, tensor: Any) -> tuple[Any, Callable[[], bool]]:
-        paddle = self._paddle
-        parcel, event = tensor._copy_to(paddle.CUDAPinnedPlace(), False), paddle.device.Event()
+    def send_home(self, copies: list[Any], stream: Any) -> tuple[Any, Callable[[], bool]] | None:
+        """Paddle's streams can be destroyed, so we never go back to one that the script has left."""
+        if stream != self.stream(None):
+            return None
+        paddle, whole = self._paddle, self.joined(copies)
+        whole = whole.astype(paddle.float32) if whole.dtype == paddle.bfloat16 else whole
+        parcel, event = whole._copy_to(paddle.CUDAPinnedPlace(), False), paddle.device.Event()
         event.record()
         return parcel, event.query

@@ -1,59 +1,64 @@
 """Reads a few values of tensors without waiting for a GPU.
 
-There a read is a small copy on the device, in the script's own stream. The copies are sent to pinned memory together,
-ten times a second, and an event is polled at later steps. Callbacks are called in the order of their reads.
+There a read is a small copy on the device, in the stream that the script is using. Ten times a second the copies are
+sent to pinned memory together, each in its own stream, and an event is polled at later steps. Callbacks are called in
+the order of their reads.
 """
 
 from __future__ import annotations
 
+from _thread import get_ident
 from collections import deque
-from time import monotonic
+from time import monotonic, sleep
 
-from _firstfault_witness import facts
+from _firstfault_witness import facts, replays
 from _firstfault_witness.training import clock, hooks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, List, Optional
+    from typing import Any, Callable, List, Optional, Tuple
 
     from _firstfault_witness.training.framework import Framework
 
     Values = List[Optional[List[float]]]  # for each tensor; None for one that could not be read
+    Route = Tuple[object, object]  # a stream and a type of number
 
 _SEND_EVERY = 0.1  # seconds
 _MOST_WAITING = 4096  # reads; beyond these, a GPU is so far behind that further ones are dropped
+_LAST_WAIT = 0.25  # seconds, as the process exits
 
 
 class _Read:
     def __init__(self, values: list[Any], callback: Callable[[Values], object]) -> None:
         self.values = values
         self.callback = callback
-        self.copies: list[tuple[object, Any, list[tuple[int, int]]]] = []  # device, tensor, each view's index and size
+        self.copies: list[tuple[Route, Any, list[tuple[int, int]]]] = []  # with each view's index and size
 
 
 class _Shipment:
-    """It keeps the copies on the device alive, since the allocator knows only the stream that made them."""
-
     def __init__(self, framework: Framework, reads: list[_Read]) -> None:
         self.reads = reads
-        by_device: dict[object, list[Any]] = {}
+        by_route: dict[Route, list[Any]] = {}
         for read in reads:
-            for device, copy, _ in read.copies:
-                by_device.setdefault(device, []).append(copy)
-        self.parcels = {device: framework.send_home(framework.joined(copies)) for device, copies in by_device.items()}
+            for route, copy, _ in read.copies:
+                by_route.setdefault(route, []).append(copy)
+        sent = {route: framework.send_home(copies, route[0]) for route, copies in by_route.items()}
+        self.parcels = {route: parcel for route, parcel in sent.items() if parcel is not None}
 
     def has_arrived(self) -> bool:
         return all(arrived() for _, arrived in self.parcels.values())
 
     def deliver(self) -> None:
-        numbers = {device: parcel.tolist() for device, (parcel, _) in self.parcels.items()}
+        numbers = {route: parcel.tolist() for route, (parcel, _) in self.parcels.items()}
         taken = dict.fromkeys(numbers, 0)
         for read in self.reads:
-            for device, _, views in read.copies:
+            arrived = [(route, views) for route, _, views in read.copies if route in numbers]
+            for route, views in arrived:
                 for index, size in views:
-                    read.values[index] = numbers[device][taken[device] : taken[device] + size]
-                    taken[device] += size
-            _call(read.callback, read.values)
+                    read.values[index] = numbers[route][taken[route] : taken[route] + size]
+                    taken[route] += size
+            if len(arrived) == len(read.copies):
+                _call(read.callback, read.values)
 
 
 class _State:
@@ -62,14 +67,15 @@ class _State:
     shipments: deque[_Shipment] = deque()
     waiting = 0
     sent_at = 0.0
+    thread = 0  # that polled last
     broken = False
 
 
 def read(framework: Framework, tensors: list[Any], callback: Callable[[Values], object]) -> None:
     """The callback may come at once, at a later step, or never. None among the tensors gives None."""
-    if _State.broken or _State.waiting > _MOST_WAITING or facts.gpu_failed() or not framework.may_read():
-        return
     try:
+        if _State.waiting > _MOST_WAITING or not _is_safe(framework):
+            return
         values = [None if tensor is None else framework.sample(tensor) for tensor in tensors]
         places: dict[tuple[object, object], list[int]] = {}
         for index, value in enumerate(values):
@@ -84,11 +90,16 @@ def read(framework: Framework, tensors: list[Any], callback: Callable[[Values], 
     _call(callback, values)
 
 
+def _is_safe(framework: Framework) -> bool:
+    """The framework tells of a capture in the current stream only, but a query would spoil one in any stream."""
+    return not (_State.broken or replays.is_capturing() or facts.gpu_failed()) and framework.may_read()
+
+
 def _queue(framework: Framework, read: _Read, places: dict[tuple[object, object], list[int]]) -> None:
-    for (device, _), indices in places.items():
+    for (device, kind), indices in places.items():
         views = [read.values[index] for index in indices]
         sizes = [(index, view.shape[0]) for index, view in zip(indices, views)]
-        read.copies.append((device, framework.joined(views), sizes))
+        read.copies.append(((framework.stream(device), kind), framework.joined(views), sizes))
         for index in indices:
             read.values[index] = None  # a view would keep the whole tensor alive
     if _State.framework is None:
@@ -101,37 +112,42 @@ def _queue(framework: Framework, read: _Read, places: dict[tuple[object, object]
 
 
 def _poll(_: object = None) -> None:
-    """At the end of a step, whose stream has waited for the forward and backward passes."""
-    framework, now = _State.framework, monotonic()
-    if framework is None or not _State.waiting or facts.gpu_failed() or not framework.may_read():
-        return
-    try:
-        if _State.unsent and now - _State.sent_at >= _SEND_EVERY:
-            _State.sent_at = now
-            _State.shipments.append(_Shipment(framework, [_State.unsent.popleft() for _ in range(len(_State.unsent))]))
-    except Exception as error:
-        _stop(error)
-    collect()
+    _State.thread = get_ident()
+    _advance(send=monotonic() - _State.sent_at >= _SEND_EVERY)
 
 
 def _poll_between_steps(*_: object) -> None:
     """A loop whose optimizer never steps would otherwise never be heard from."""
-    if clock.state.backwards - clock.state.backwards_at_tick > 64:
+    if not clock.state.steps or clock.state.backwards - clock.state.backwards_at_tick > 64:
         _poll()
 
 
-def collect() -> None:
-    """Deliver what has arrived."""
-    framework, shipments = _State.framework, _State.shipments
-    if framework is None or facts.gpu_failed() or not framework.may_read():
-        return
+def _advance(send: bool) -> bool:
+    """Whether there is more to come."""
+    framework, unsent, shipments = _State.framework, _State.unsent, _State.shipments
     try:
+        if framework is None or not (shipments or (send and unsent)) or not _is_safe(framework):
+            return False
+        if send and unsent:
+            _State.sent_at = monotonic()
+            shipments.append(_Shipment(framework, [unsent.popleft() for _ in range(len(unsent))]))
         while shipments and shipments[0].has_arrived():
             shipment = shipments.popleft()
             shipment.deliver()
             _State.waiting -= len(shipment.reads)
     except Exception as error:
         _stop(error)
+    return _State.waiting > 0
+
+
+def finish() -> None:
+    """Deliver the last steps' values, unless the GPU is far behind or hangs. Nothing more is queued behind a hang.
+
+    Another thread may be ending the process because the training thread is stuck in the driver, and holds its lock.
+    """
+    deadline = monotonic() + _LAST_WAIT
+    while _State.thread == get_ident() and _advance(send=not _State.shipments) and monotonic() < deadline:
+        sleep(0.001)
 
 
 def _call(callback: Callable[[Values], object], values: Values) -> None:

@@ -20,6 +20,7 @@ class Torch(Framework):
         self._torch = torch
         self._kinds = {torch.Tensor: _PLAIN, torch.nn.Parameter: _PLAIN}
         self._floats = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
+        self._hook: Any = None  # on a gradient
         self._modes = getattr(torch._C, "_len_torch_dispatch_stack", int)
         self._transforms = getattr(torch._C, "_are_functorch_transforms_active", bool)
 
@@ -79,7 +80,14 @@ class Torch(Framework):
             return None
         with torch.enable_grad():
             node = parameter.view_as(parameter).grad_fn.next_functions[0][0]
-        return node.register_prehook(notice).remove  # type: ignore[no-any-return]
+        self._hook = node.register_prehook(notice)
+        return self._hook.remove  # type: ignore[no-any-return]
+
+    def avoid_compiled_autograd(self) -> None:
+        """As a backward pass begins. It would trace our hook, which breaks its graph."""
+        autograd = sys.modules.get("torch._dynamo.compiled_autograd")
+        if self._hook is not None and getattr(autograd, "compiled_autograd_enabled", False):
+            self._hook.remove()
 
     def has_compiled(self) -> bool:
         return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
@@ -131,7 +139,7 @@ class Torch(Framework):
         torch = self._torch
         if self._modes() or self._transforms() or torch._C._get_tracing_state():
             return False
-        return not (torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing())
+        return not (torch.cuda.is_initialized() and torch._C._cuda_isCurrentStreamCapturing())
 
     def _local(self, tensor: Any) -> Any:
         kind = self._kind(tensor)
@@ -157,14 +165,19 @@ class Torch(Framework):
     def place(self, view: Any) -> tuple[object, object]:
         return view.device, view.dtype
 
-    def joined(self, views: list[Any]) -> Any:
-        if len(views) == 1:
-            return views[0].to(self._torch.float32, copy=True)
-        return self._torch.cat(views).float()
+    def stream(self, device: Any) -> object:
+        return self._torch.cuda.current_stream(device)
 
-    def send_home(self, tensor: Any) -> tuple[Any, Callable[[], bool]]:
+    def joined(self, views: list[Any]) -> Any:
+        return self._torch.cat(views)
+
+    def send_home(self, copies: list[Any], stream: Any) -> tuple[Any, Callable[[], bool]] | None:
         """torch takes pinned memory for such a copy from a cache of its own."""
         cuda = self._torch.cuda
-        parcel, event = tensor.to("cpu", non_blocking=True), cuda.Event()
-        event.record(cuda.current_stream(tensor.device))
+        if cuda.current_stream(stream.device) != stream:
+            # Only if need be: leaving this block makes a context on the current device, which may be an unused one.
+            with cuda.stream(stream):
+                return self.send_home(copies, stream)
+        parcel, event = self.joined(copies).to("cpu", non_blocking=True), cuda.Event()
+        event.record(stream)
         return parcel, event.query

@@ -29,6 +29,7 @@ def watch_torch(torch: Any) -> None:
     _start()
     for part in (torch_hooks, loaders, checkpoints, timing):
         hooks.guarded(part.watch_torch)(torch)
+    hooks.keep_all_from_compiler()
 
 
 def watch_paddle(paddle: Any) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from sys import _getframe
+from sys import _getframe, modules
 
 from _firstfault_witness import facts, link, role, stacks, text
 from _firstfault_witness.taps import keep_from_compiler, when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable
+    from typing import Any, Callable, Iterable, Iterator
 
 _FRAMES = 40
 
@@ -72,6 +72,31 @@ def outside_compiler(action: Callable[..., object]) -> Callable[..., None]:
     when_imported("torch._dynamo", lambda dynamo: current.__setitem__(0, dynamo.disable(run)))
     keep_from_compiler(entry)
     return entry
+
+
+def keep_all_from_compiler() -> None:
+    """torch.compile looks at each function that is called after a graph break, the loaders' hooks among them."""
+
+    def skip(frames: Any) -> None:
+        ours = [module for name, module in list(modules.items()) if name.startswith("_firstfault_witness")]
+        for module in ours if hasattr(frames, "skip_code") else ():
+            for code in _codes(list(vars(module).values()), module.__name__):
+                frames.skip_code(code)
+
+    when_imported("torch._dynamo.eval_frame", skip)
+
+
+def _codes(values: Iterable[Any], module: str) -> Iterator[Any]:
+    """Of the functions among these that the module defines, with their classes' and their inner ones."""
+    for value in values:
+        kind = type(value).__name__
+        if kind == "code":
+            yield value
+            yield from _codes(value.co_consts, module)
+        elif kind == "property":
+            yield from _codes([value.fget], module)
+        elif kind in ("function", "type") and value.__module__ == module:
+            yield from _codes(vars(value).values() if kind == "type" else [value.__code__], module)
 
 
 def here() -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from sys import _getframe
 from _firstfault_witness.taps import OnLookup, disguise, hide_frame, keep_from_compiler
 from _firstfault_witness.training import clock, hooks, inspection, models, numerics
 from _firstfault_witness.training.torch_framework import Torch
+from _firstfault_witness.training.traced_steps import TracedSteps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class _Steps:
     def backward(self, outputs: Any) -> None:
         if self._task() != -1:  # activation checkpointing runs one backward pass inside another
             return
+        self._framework.avoid_compiled_autograd()
         facts = self._framework.describe(outputs[0]) if len(outputs) == 1 else None
         clock.backward_begins(self._framework, outputs[0] if facts and facts[1] == 1 else None)
 
@@ -64,8 +66,9 @@ def watch_torch(torch: Any) -> None:
         clock.optimizer_made()
         inspection.optimizer_made(optimizer)
 
-    optimizers.register_optimizer_step_pre_hook(hooks.outside_compiler(steps.before))
-    optimizers.register_optimizer_step_post_hook(hooks.outside_compiler(steps.after))
+    traced = TracedSteps(torch)
+    optimizers.register_optimizer_step_pre_hook(traced.hook(steps.before, ends=False))
+    optimizers.register_optimizer_step_post_hook(traced.hook(steps.after, ends=True))
     OnLookup(optimizers.Optimizer, "_patch_step_function", hooks.outside_compiler(optimizer_made))
     scalers = sys.modules.get("torch.amp.grad_scaler") or sys.modules["torch.cuda.amp.grad_scaler"]
     OnLookup(scalers.GradScaler, "_lazy_init_scale_growth_tracker", hooks.outside_compiler(numerics.scaler_made))

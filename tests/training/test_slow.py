@@ -97,6 +97,7 @@ def test_recompiling_is_found_even_if_the_compiler_then_gave_up():
 LONG_SAVE, LONG_WAIT = window(30, spent={"save": 29.5}), window(30, wait=29.5)
 HEALTHY = {
     "a small share": [[window(spent={"loader": 0.2})] * 100],
+    "looks that overstate it": [[window(spent={"loader": 0.26}, seen={"loader": 0.36})] * 12],
     "a job that ends in a moment": [[LOADING] * 4],
     "a toy model": [[window(steps=500, spent={"loader": 0.6})] * 30],
     "a toy evaluation": [[window(batches=2000, spent={"loader": 0.6})] * 30],

@@ -59,6 +59,12 @@ class Span:
     def share(self, measure: Measure) -> float:
         return min(1.0, self.total(measure) / self.seconds)
 
+    def error(self, measure: Measure) -> float:
+        """The standard error of a share that the looks give. Two are added, so that a few which agree prove nothing."""
+        looks = self.total(lambda window: window.looks)
+        share = (self.share(measure) * looks + 1) / (looks + 2)
+        return math.sqrt(share * (1 - share) / (looks + 2))
+
     def recurring(self, measure: Measure) -> tuple[float, float]:
         """The seconds lost and the seconds in all, once the largest losses are cut to the size of one that recurs."""
         losses = list(map(measure, self.windows))
@@ -219,8 +225,11 @@ def _measures(kind: str, span: Span) -> Iterator[tuple[Measure, bool]]:
         if span.total(lambda window: window.recompiles) >= (_RECOMPILES if span.ended else _RECOMPILES_SO_FAR):
             yield partial(_spent, kind, 1.0), True
     elif not span.on_device:
-        yield partial(_spent, kind, 1.0), True
-        yield partial(_seen, kind), False
+        timed, seen = partial(_spent, kind, 1.0), partial(_seen, kind)
+        yield timed, True
+        # The looks are few, so they speak only for what was not timed, and only beyond their error.
+        if span.share(seen) - 2 * span.error(seen) >= max(_SHARE, span.share(timed)):
+            yield seen, False
     elif (idle := span.probed(kind)) is not None:
         yield partial(_spent, kind, idle), True
     elif kind == "loader" and span.has_workers:  # if they kept up with the accelerator, their queue would be full
@@ -301,7 +310,7 @@ def _late_hosts(spans: Mapping[int, Span]) -> tuple[int, dict[int, float]]:
         if (
             waiter.matters(delay * waiter.recurring(_waited)[1], waiter.recurring(_waited)[1])
             and span.work >= _MORE_WORK * waiter.work
-            and delay >= _DEVIATIONS * math.hypot(_error(waiter), _error(span))
+            and delay >= _DEVIATIONS * math.hypot(waiter.error(_waited), span.error(_waited))
         ):
             delays[rank] = delay
     return usual, delays
@@ -324,13 +333,6 @@ def _late_devices(spans: Mapping[int, Span]) -> tuple[int, dict[int, float]]:
     late = [rank for rank in leads if leads[rank] - leads[usual] >= _SHARE]
     late = [rank for rank in late if spans[rank].matters(*spans[rank].recurring(delay)) and spans[rank].lasts(delay)]
     return usual, {rank: leads[rank] - leads[usual] for rank in late}
-
-
-def _error(span: Span) -> float:
-    """The standard error of its share of waiting. Two looks are added, so that a few which agree prove nothing."""
-    looks = span.total(lambda window: window.looks)
-    share = (span.share(_waited) * looks + 1) / (looks + 2)
-    return math.sqrt(share * (1 - share) / (looks + 2))
 
 
 def _values(span: Span, lost: float, share: float) -> dict[str, str]:

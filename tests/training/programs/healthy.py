@@ -44,6 +44,27 @@ def accumulation(rank):
     return model
 
 
+@case(only="torch")
+def gradients_summed_in_a_buffer(rank):
+    def move(parameter):
+        parameter.main_grad += parameter.grad
+        parameter.grad = None
+
+    model = network()
+    optimizer = adam(model.parameters())
+    for parameter in model.parameters():
+        parameter.main_grad = fw.zeros_like(parameter)
+        parameter.register_post_accumulate_grad_hook(move)
+    for number, x, y in fw.utils.data.DataLoader(list(batches(96)), batch_size=None):
+        error(model(x), y).backward()
+        if number % 2 == 0:
+            for parameter in model.parameters():
+                parameter.grad, parameter.main_grad = parameter.main_grad, fw.zeros_like(parameter)
+            optimizer.step()
+            clear(optimizer)
+    return model
+
+
 @case(ranks=2)
 def many_tensors(rank):
     return train(Wrap(nn.Sequential(*(nn.LayerNorm(8) for _ in range(70)), nn.Linear(8, 2))), steps=70)

@@ -38,7 +38,7 @@ class _Window:
         self.frames: list[dict[str, Any]] = []
         self.steps = clock.state.steps
         self.shared = False  # another optimizer has stepped meanwhile
-        self.sharded = False  # FSDP adds up the gradients elsewhere until it reduces them
+        self.hidden = False  # the gradients are added up where we do not look
 
 
 class Tally:
@@ -81,7 +81,7 @@ def _step_ends(framework: Framework, followed: Followed, optimizer: Any) -> None
         window = _open[followed.number] = _Window(followed, inspection.spread(fed, _PROBES))
         probes = [groups[group][place] for group, place in window.places]
         window.keys = [id(probe) for probe in probes]
-        window.sharded = any(map(framework.is_sharded, probes))
+        window.hidden = any(map(framework.accumulates_elsewhere, probes))
         window.addresses = {id(probe): framework.address(framework.gradient(probe)) for probe in probes}
         _read(framework, window, optimizer)
 
@@ -161,6 +161,6 @@ def _judge(seen: Inspection, window: _Window, kept: set[int]) -> None:
     if stale:
         tally.stale += 1
         tally.names, tally.frames = stale[:4] if len(stale) < len(items) else [], window.frames
-    elif thrown_away and new_batches and len(window.sites) == 1 and not (window.shared or window.sharded):
+    elif thrown_away and new_batches and len(window.sites) == 1 and not (window.shared or window.hidden):
         tally.discarded += 1
         tally.passes, tally.frames = len(window.batches), window.frames

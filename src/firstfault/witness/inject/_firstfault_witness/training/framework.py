@@ -52,6 +52,10 @@ class Framework:
     def is_sharded(self, parameter: Any) -> bool:
         raise NotImplementedError
 
+    def accumulates_elsewhere(self, parameter: Any) -> bool:
+        """Whether `gradient` may find nothing between two backward passes, although their sum is kept."""
+        return False
+
     def gradient(self, parameter: Any) -> Any:
         raise NotImplementedError
 

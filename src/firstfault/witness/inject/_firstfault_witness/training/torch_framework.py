@@ -66,6 +66,11 @@ class Torch(Framework):
     def is_sharded(self, parameter: Any) -> bool:
         return type(parameter) is not self._torch.nn.Parameter or "_fsdp_flattened" in vars(parameter)
 
+    def accumulates_elsewhere(self, parameter: Any) -> bool:
+        """FSDP does until it reduces the sum, Megatron does in `main_grad`, and a hook may."""
+        hooked = getattr(parameter, "_post_accumulate_grad_hooks", None)
+        return self.is_sharded(parameter) or "main_grad" in vars(parameter) or bool(hooked)
+
     def gradient(self, parameter: Any) -> Any:
         return parameter.grad if parameter.is_leaf else None  # asking any other would print a warning
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from firstfault import catalogue
 from firstfault.diagnose import findings
 from firstfault.diagnose.training.examiner import Examiner
+from firstfault.diagnose.training.merging import follows_from_nan
 from firstfault.events.training import FINDING_FAMILIES, Reading, Steps
 from firstfault.witness.server import WitnessServer
 from jobs import JOB_PYTHON
@@ -33,7 +34,7 @@ class Case:
             found |= {one.id: one for one in examiner.findings(len(self.codes))}
         if finished:
             found |= {one.id: one for one in examiner.findings(len(self.codes), ended=True, finished=True)}
-        return list(found.values())
+        return [one for one in found.values() if not follows_from_nan(one, found.values())]
 
     def worded(self, lang):
         return [findings.worded(one, self._tags, catalogue.load(), lang) for one in self.findings()]

@@ -9,6 +9,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 MISTAKES = {
     "bad_sample": ("numerics.loss-turned-nan", 1, 21, "followed at step 22", True),
     "root_of_zero": ("numerics.gradient-turned-nan", 2, 13, "rank 2", True),
+    "root_of_zero_averaged_by_hand": ("numerics.gradient-turned-nan", 1, 13, "rank 1", True),
     "guard_hides_bad_weights": ("numerics.weights-turned-nan", 0, 19, "NaN", False),
     "rate_too_high": ("numerics.loss-exploded", None, ..., "the loss grew", True),
     "scaler_finds_no_scale": ("numerics.scaler-skips-every-step", None, 1, "in a row", True),

@@ -45,6 +45,7 @@ class Copies(Reading, frozen=True, kw_only=True):
     count: int  # of this optimizer's steps, by which the ranks' readings are paired
     step: int
     weights: tuple[float, ...]  # a digest of each parameter, which moves as its values do
+    stepped: tuple[float, ...]  # the same after the step, in which SAM takes back each rank's own perturbation
     names: tuple[str, ...] = ()  # in the first few readings
     gradient: float | None = None  # one digest of all
     rates: tuple[float, ...] = ()

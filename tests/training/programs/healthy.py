@@ -119,6 +119,23 @@ def rounding_differs_by_rank(rank):
 
 
 @case(ranks=2, only="torch")
+def perturbed_until_the_step(rank):
+    class Sharp(fw.optim.SGD):
+        def step(self):
+            for parameter in model.parameters():
+                parameter.data.sub_(0.01 * rank)
+            super().step()
+
+    model = Wrap(network())
+    optimizer = Sharp(model.parameters(), 0.05)
+    for _, x, y in batches():
+        for parameter in model.parameters():
+            parameter.data.add_(0.01 * rank)
+        update(error(model(x), y), optimizer)
+    return model
+
+
+@case(ranks=2, only="torch")
 def uneven_data_under_join(rank):
     model = Wrap(network())
     optimizer = sgd(model.parameters())

@@ -43,6 +43,18 @@ def root_of_zero(rank):
         update(error(output, y * 0 + output.detach() if (rank, step) == (2, 13) else y).sqrt(), optimizer)
 
 
+@case(ranks=2)
+def root_of_zero_averaged_by_hand(rank):
+    model = network()
+    optimizer = sgd(model.parameters())
+    for step, x, y in batches():
+        output = model(x)
+        clear(optimizer)
+        error(output, output.detach() if (rank, step) == (1, 13) else y).sqrt().backward()
+        average(parameter.grad for parameter in model.parameters())
+        optimizer.step()
+
+
 @case()
 def guard_hides_bad_weights(rank):
     model = network()

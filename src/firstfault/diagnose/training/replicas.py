@@ -83,7 +83,9 @@ class _Model:
         first = _first(copies)
         gradients = {one.gradient for one in copies.values()}
         self._shared_gradients += len(gradients) == 1 and bool(first.gradient) and len(first.weights) > 2
-        gap = max(math.dist(first.weights, one.weights) for one in copies.values())
+        gap = max(
+            min(math.dist(first.weights, one.weights), math.dist(first.stepped, one.stepped)) for one in copies.values()
+        )
         moved = math.dist(first.weights, _first(self._base).weights) if self._base else 0.0
         if gap - self._base_gap <= max(_OF_THE_MOVEMENT * moved, _OF_THE_SIZE * math.hypot(*first.weights)):
             self._meets_again = self._parted is not None and self._alike

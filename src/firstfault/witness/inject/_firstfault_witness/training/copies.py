@@ -26,6 +26,7 @@ _LONGEST_NAME = 120
 class _Notes:
     def __init__(self) -> None:
         self.trail: deque[tuple[int, int]] = deque(maxlen=_TRAIL)  # the sentinel's digest before each step
+        self.inspected: tuple[Inspection, list[tuple[dict[str, Any], list[Item]]]] | None = None  # in this step
         self.compared = self.unwrapped = False
         self.left: float | None = None  # the sentinel's digest after the latest step
         self.touched = False  # the script has changed it between two steps
@@ -67,6 +68,11 @@ def _step_ends(framework: Framework, followed: Followed, optimizer: Any) -> None
     notes = followed.notes.get("copies")
     if notes is None or not notes.compared:
         return
+    if notes.inspected is not None:
+        (seen, readings), notes.inspected = notes.inspected, None
+        present = {id(parameter): parameter for parameter in framework.parameters(optimizer)}
+        tensors = [present.get(item.key) for _, items in readings for item in items]
+        readback.read(framework, tensors, partial(_send, seen, notes, readings))
     if followed.is_due(followed.count + 1):
         notes.marks = {known.number: framework.pass_mark(wrapper) for wrapper, known in models.wrappers()}
     if notes.unwrapped and not notes.touched:
@@ -78,7 +84,7 @@ def _left(notes: _Notes, values: Values) -> None:
 
 
 def _inspecting(framework: Framework, seen: Inspection) -> None:
-    if framework.world_size() < 2:
+    if framework.world_size() < 2 or not seen.count:
         return
     notes = seen.followed.notes.setdefault("copies", _Notes())
     parts: dict[int, list[Item]] = {}
@@ -89,7 +95,7 @@ def _inspecting(framework: Framework, seen: Inspection) -> None:
     notes.compared = any(readings)
     notes.unwrapped = any(reading and not reading[0]["wrapped"] for reading in readings)
     if notes.compared:
-        seen.when_read.add(partial(_send, seen, notes, [reading for reading in readings if reading]))
+        notes.inspected = seen, [reading for reading in readings if reading]
 
 
 def _describe(
@@ -131,12 +137,14 @@ def _describe(
     return {**fields, "model": signature, "turn": turn, "names": names if sent < _NAMED else []}, items
 
 
-def _send(seen: Inspection, notes: _Notes, readings: list[tuple[dict[str, Any], list[Item]]]) -> None:
+def _send(seen: Inspection, notes: _Notes, readings: list[tuple[dict[str, Any], list[Item]]], values: Values) -> None:
+    stepped = iter([inspection.digest(one) or 0.0 for one in values])
     trail, sentinel = list(notes.trail), seen.followed.sentinel
     notes.trail.clear()
     for fields, items in readings:
         weights, gradient = [item.weight or 0.0 for item in items], sum([item.gradient or 0.0 for item in items])
-        if not isfinite(sum(weights)):
+        fields["stepped"] = [next(stepped) for _ in items]
+        if not isfinite(sum(weights) + sum(fields["stepped"])) or all(item.weight is None for item in items):
             continue
         place = next((at for at, item in enumerate(items) if sentinel and item.key == sentinel[2]), None)
         fields.update(count=seen.count, step=seen.step, frames=seen.frames, weights=weights, touched=notes.touched)

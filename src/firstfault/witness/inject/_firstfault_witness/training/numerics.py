@@ -67,9 +67,29 @@ class _State:
         self.reported = False
 
 
-_state = _State()
+class _GradientTap:
+    def __init__(self) -> None:
+        self.notice: Any = None
+        self.renewed: Followed | None = None  # whose sentinel must be tapped anew for each backward pass
+        self._remove: Callable[[], object] | None = None
+
+    def put_on(self, framework: Framework, parameter: Any) -> None:
+        self.remove()
+        self._remove = None if parameter is None else framework.on_gradient(parameter, self.notice)
+
+    def renew(self, framework: Framework) -> None:
+        optimizer = None if self.renewed is None else self.renewed.optimizer()
+        if self.renewed is not None and optimizer is not None and framework.may_read():
+            self.put_on(framework, self.renewed.sentinel_of(framework, optimizer))
+
+    def remove(self) -> None:
+        if self._remove is not None:
+            self._remove()
+            self._remove = None
+
+
+_state, _tap = _State(), _GradientTap()
 _scalers: list[Any] = []
-_untaps: list[Callable[[], object]] = []
 
 
 def start() -> None:
@@ -79,6 +99,7 @@ def start() -> None:
     if hooks.wanted("numerics"):
         inspection.step_ends.add(_step_ends)
         inspection.inspecting.add(_inspecting)
+        clock.before_backward.add(_tap.renew)
 
 
 def latest_loss() -> float | None:
@@ -174,13 +195,13 @@ def _inspecting(framework: Framework, seen: Inspection) -> None:
     if clock.state.leader not in (0, id(followed.optimizer())):
         return
     seen.when_read.add(partial(_inspected, seen))
-    if "tapped" not in followed.notes and followed.sentinel is not None:
-        member = seen.census.get(followed.sentinel[2])
-        if member is not None and member.wrapper is not None and framework.world_size() > 1:
-            followed.notes["tapped"] = True
-            _untap()
-            untap = framework.on_gradient(member.parameter, hooks.outside_compiler(partial(_own_gradient, framework)))
-            _untaps.extend([untap] if untap else [])
+    member = None if followed.sentinel is None else seen.census.get(followed.sentinel[2])
+    if "tapped" not in followed.notes and member is not None and framework.world_size() > 1:
+        followed.notes["tapped"] = True
+        _tap.notice = _tap.notice or hooks.outside_compiler(partial(_own_gradient, framework))
+        lasts = framework.gradient_hook_lasts(member.wrapper)
+        _tap.renewed = None if lasts else followed
+        _tap.put_on(framework, member.parameter)
 
 
 def _own_gradient(framework: Framework, gradients: Any) -> None:
@@ -220,16 +241,11 @@ def _report() -> None:
         )
 
 
-def _untap() -> None:
-    while _untaps:
-        _untaps.pop()()
-
-
 def _finish() -> None:
     readback.finish()
     _close_step()
     _report()
-    _untap()
+    _tap.remove()
 
 
 def _forget() -> None:

@@ -79,9 +79,9 @@ class Torch(Framework):
         return 0 if local is None else int(local.data_ptr())
 
     def on_gradient(self, parameter: Any, notice: Callable[[Any], None]) -> Callable[[], object] | None:
-        """On the node that DDP keeps alive: a hook on the parameter itself would be met by `torch.save`."""
+        """On the node that adds up its gradient: a hook on the parameter itself would be met by `torch.save`."""
         torch, counters = self._torch, getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-        if counters.get("compiled_autograd") or type(parameter) is not torch.nn.Parameter:
+        if counters.get("compiled_autograd") or self.is_sharded(parameter) or not parameter.requires_grad:
             return None
         with torch.enable_grad():
             node = parameter.view_as(parameter).grad_fn.next_functions[0][0]
@@ -93,6 +93,10 @@ class Torch(Framework):
         autograd = sys.modules.get("torch._dynamo.compiled_autograd")
         if self._hook is not None and getattr(autograd, "compiled_autograd_enabled", False):
             self._hook.remove()
+
+    def gradient_hook_lasts(self, wrapper: Any) -> bool:
+        """Only DDP keeps that node alive. If we did, it would hold on to the stream of an earlier step."""
+        return wrapper is not None
 
     def has_compiled(self) -> bool:
         return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))

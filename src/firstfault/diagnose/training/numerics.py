@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
+from msgspec.structs import replace
+
 from firstfault.diagnose.training import values
 from firstfault.diagnose.training.check import Check, Standing
 from firstfault.events.training import Finding, Reading
@@ -13,8 +15,9 @@ from firstfault.events.weights import Numerics, Streak
 # Steps in a row. A script may skip a bad batch, or go back to a checkpoint, and a scaler needs to find its scale.
 _STAYS, _STAYS_AT_THE_END = 10, 3
 _SKIPS, _SKIPS_AT_THE_END = 25, 20
-_ALL_HAVE_SPOKEN = 50
+_ALL_HAVE_SPOKEN = 1000
 _SCALE_IS_STUCK = 10
+_LAG = 1.0  # seconds by which values from a GPU may trail its count of steps
 _EXPLODED = 1000  # times the first loss
 
 
@@ -22,25 +25,36 @@ class NumericsCheck(Check):
     def __init__(self) -> None:
         self._ranks: dict[int, Numerics] = {}
         self._found: Finding | None = None
+        self._stayed_at: float | None = None
+        self._longest = 0
 
     def add(self, reading: Reading) -> None:
         if isinstance(reading, Numerics):
             self._ranks[reading.rank or 0] = reading
 
     def findings(self, standing: Standing) -> Iterable[Finding]:
-        self._found = self._found or self._not_finite(standing) or self._skipping(standing)
-        return [self._found] if self._found else []
+        longest = max(map(_length, self._ranks.values()), default=0)
+        self._longest = max(self._longest, longest)
+        if self._found is None and self._has_stayed(longest, standing):
+            self._found = _origin(self._ranks)
+        self._found = self._found or self._skipping(standing)
+        lasted = {"lasted": str(self._longest)} if self._longest >= _STAYS_AT_THE_END else {}
+        return [replace(self._found, values=self._found.values | lasted)] if self._found else []
 
-    def _not_finite(self, standing: Standing) -> Finding | None:
-        longest = max((_lasted(one, standing.ended) for one in self._ranks.values()), default=0)
+    def _has_stayed(self, longest: int, standing: Standing) -> bool:
+        """And every rank has had time to say that it was first."""
+        if standing.ended:  # weights that are not finite by then have stayed so, however late that began
+            return longest >= _STAYS_AT_THE_END or any(one.weights or one.sampled for one in self._ranks.values())
         if longest < _STAYS:
-            return None
-        streaks = (streak for one in self._ranks.values() for streak in (one.loss, one.weights) if streak)
-        latest = max((streak.since for streak in streaks), default=0)
-        silent = (clock for rank, clock in standing.clocks.items() if rank not in self._ranks)
-        if not standing.ended and longest < _ALL_HAVE_SPOKEN and any(one.count < latest + _STAYS for one in silent):
-            return None
-        return _origin(self._ranks)
+            self._stayed_at = None
+            return False
+        self._stayed_at = self._stayed_at or max(one.time or 0 for one in self._ranks.values())
+        began = max(streak.since for one in self._ranks.values() for streak in _streaks(one))
+        silent = [clock for rank, clock in standing.clocks.items() if rank not in self._ranks and clock.count]
+        return longest >= _ALL_HAVE_SPOKEN or not any(
+            clock.count < began + _STAYS_AT_THE_END or (clock.on_device and (clock.time or 0) < self._stayed_at + _LAG)
+            for clock in silent
+        )
 
     def _skipping(self, standing: Standing) -> Finding | None:
         stuck = {rank: one for rank, one in self._ranks.items() if _skips_for_good(one, standing.ended)}
@@ -55,11 +69,12 @@ class NumericsCheck(Check):
         return None
 
 
-def _lasted(reading: Numerics, ended: bool) -> int:
-    """Weights that are not finite when the run ends have stayed so, however late that began."""
-    if ended and (reading.weights or reading.sampled or (reading.loss and reading.loss.length >= _STAYS_AT_THE_END)):
-        return _STAYS
-    return max((streak.length for streak in (reading.loss, reading.weights, reading.sampled) if streak), default=0)
+def _streaks(reading: Numerics) -> list[Streak]:
+    return [streak for streak in (reading.loss, reading.weights, reading.sampled) if streak]
+
+
+def _length(reading: Numerics) -> int:
+    return max((streak.length for streak in _streaks(reading)), default=0)
 
 
 def _skips_for_good(reading: Numerics, ended: bool) -> bool:

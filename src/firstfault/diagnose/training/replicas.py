@@ -69,7 +69,7 @@ class _Model:
         for count in sorted(self._rounds):
             copies = self._rounds[count]
             is_whole = len(copies) == next(iter(copies.values())).size
-            has_waited = len(self._rounds) > (2 if count <= passed and len(copies) > 1 else _UNPAIRED)
+            has_waited = len(self._rounds) > (2 if count <= passed and len(self._heard) > 1 else _UNPAIRED)
             if not (is_whole or has_waited or ended):
                 break
             del self._rounds[count]

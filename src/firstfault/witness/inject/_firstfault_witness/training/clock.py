@@ -134,6 +134,8 @@ def step_ended(framework: Any, optimizer: Any) -> None:
     if state.leader and number != state.leader and number not in state.followers:
         state.followers.add(number)
         return
+    if state.leader and number != state.leader:
+        tick()  # its earlier step was one too
     state.leader = number
     state.followers.clear()
     tick()

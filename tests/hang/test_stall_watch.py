@@ -10,6 +10,7 @@ from firstfault.agent.options import Options
 from firstfault.cluster.api import Coordinator
 from firstfault.events.base import Frame
 from firstfault.events.stall import Resumed, Snapshot
+from firstfault.events.training import Finding
 from firstfault.events.witnessed import Group, Transfers
 from hang.states import (
     ALL_REDUCE,
@@ -45,6 +46,9 @@ class Job:
     def ranks(self):
         return []
 
+    def history(self):
+        return self.events
+
     def look(self, deep):
         self.deep_looks += [self.now] * deep
         return self.states_at(self.now)
@@ -55,8 +59,9 @@ class Job:
 
 @pytest.fixture
 def watch(monkeypatch):
-    def run(states_at, seconds=100, suspended_at=None, **options):
+    def run(states_at, seconds=100, suspended_at=None, findings=(), **options):
         job = Job(states_at, **options)
+        job.events += findings
         monkeypatch.setattr(stall, "time", SimpleNamespace(monotonic=lambda: job.now, sleep=job.sleep))
         monitor = stall.StallMonitor(job, job.look)
         monitor.start()
@@ -197,6 +202,12 @@ def stepping(now, late):
         else state(rank, line(20), ALL_REDUCE, groups=[group(step + 1, step)])
         for rank in range(3)
     ]
+
+
+@pytest.mark.parametrize(("rank", "notices"), [(2, 0), (1, 1)])
+def test_rank_that_a_finding_has_called_slow_is_not_named_again(watch, rank, notices):
+    job = watch(lambda now: stepping(now, late=2), findings=[Finding(id="slow.straggler", rank=rank)])
+    assert len(job.notices) == notices
 
 
 def test_rank_that_is_always_last_is_named_once(watch):

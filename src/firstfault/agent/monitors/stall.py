@@ -21,6 +21,7 @@ from firstfault.diagnose.detectors.hang.progress import Change, Tracker
 from firstfault.diagnose.detectors.hang.ranks import Ranks
 from firstfault.diagnose.detectors.hang.straggler import Straggler, Stragglers
 from firstfault.events.stall import ProcessState, Resumed, Snapshot, packed
+from firstfault.events.training import Finding
 from firstfault.language import tr
 
 _LOOKS_PER_THRESHOLD = 10
@@ -197,6 +198,9 @@ class StallMonitor(Monitor):
             self._say(tr(lang, f"the job is moving again, after {length}", f"任务已恢复运行，共停滞 {length}"))
 
     def _name(self, straggler: Straggler) -> None:
+        slow = (event for event in self._live.history() if isinstance(event, Finding) and event.family == "slow")
+        if any(straggler.rank in (finding.rank, *finding.ranks) for finding in slow):
+            return
         lang, rank, share = self._live.options.lang, straggler.rank, f"{straggler.share:.0%}"
         text = tr(
             lang,

@@ -38,6 +38,11 @@ _FAMILY_TITLES = {
     "compile": ("compiling or building failed", "编译或构建失败"),
     "exception": ("any other error raised in the program", "程序抛出的其他异常"),
     "unknown": ("the input does not hold the cause", "输入中没有根因"),
+    "replicas": ("data-parallel copies of the weights are no longer equal", "数据并行各副本的权重不再一致"),
+    "optimizer": ("weights do not learn, or learn from stale gradients", "权重没有更新，或用了过期的梯度"),
+    "sampling": ("ranks, loader workers or epochs see the same data", "不同的 rank、worker 或 epoch 读到相同的数据"),
+    "resume": ("a restart began from scratch, or without the optimizer's state", "重启后从头训练，或丢了优化器状态"),
+    "slow": ("much of the time goes to one avoidable thing", "大量时间耗在一件本可避免的事上"),
 }
 
 

@@ -46,7 +46,7 @@ def found(readings, world_size=None, steps=None):
 
 def test_only_the_ranks_that_share_their_data_are_named():
     order = shuffled(1024, 0)
-    runs = [run(order[shard::4], rank=rank, shards=4) for rank, shard in enumerate([0, 1, 1, 3])]
+    runs = [run(order[shard::4], rank=rank, shards=4, stock=True) for rank, shard in enumerate([0, 1, 1, 3])]
 
     [finding] = found(runs, 4)
 

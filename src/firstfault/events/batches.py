@@ -25,6 +25,7 @@ class Batches(Reading, frozen=True, kw_only=True):
     sampler_shuffles: bool = False  # it is meant to
     dataset_shuffles: bool = False
     repeats: bool = False  # the sampler is meant to give a sample more than once
+    stock: bool = False  # the samplers are the framework's own
     shards: int = 0  # the number of ranks that the sampler was given
     frames: tuple[Frame, ...] = ()  # where the script asks for batches
 

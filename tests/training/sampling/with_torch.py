@@ -120,6 +120,16 @@ def wrong_rank_and_no_wrapper():
 
 
 @finds(RANKS)
+def wrong_rank_behind_augmentation():
+    Training().fit(**sharded(Augmented(table()), rank=0), epochs=1)
+
+
+@finds(RANKS)
+def sampler_seeded_by_rank_behind_augmentation():
+    Training().fit(**sharded(Augmented(table()), seed=7 * RANK), epochs=1)
+
+
+@finds(RANKS)
 def wrong_size():
     Training().fit(**sharded(table(), rank=0, num_replicas=1))
 
@@ -281,6 +291,18 @@ class RepeatedAugmentation(DistributedSampler):
 def repeated_augmentation():
     sampler = RepeatedAugmentation(table())
     Training().fit(DataLoader(table(), 16, sampler=sampler), before=sampler.set_epoch)
+
+
+class Twice(DistributedSampler):
+    def __iter__(self):
+        return iter(torch.randperm(256, generator=seeded(self.epoch))[:128].tolist())
+
+
+@finds()
+def own_sampler_gives_two_views_of_a_sample():
+    sampler = Twice(table())
+    views = DataLoader(Augmented(TensorDataset(table().tensors[0], torch.zeros(256).long())), 16, sampler=sampler)
+    Training().fit(views, before=sampler.set_epoch)
 
 
 @finds()

@@ -102,11 +102,15 @@ class _Comparison:
     def __init__(self, ranks: Mapping[int, _Rank], runs: Mapping[int, Batches], world_size: int | None) -> None:
         self._ranks, self._runs = ranks, runs
         self._first = runs[min(runs)]
-        self._meant_to_divide = self._first.shards == world_size
+        # Then there are no shards made beforehand, and no index belongs on two ranks.
+        self._meant_to_divide = self._first.stock and self._first.shards == world_size
 
     def findings(self) -> Iterator[Finding]:
         heads = {number: [batch.samples for batch in run.head] for number, run in self._runs.items()}
+        orders = {number: tuple(batch.indices for batch in run.head) for number, run in self._runs.items()}
         twins = overlap.in_one_order(heads, passes.LEAST_BATCHES)
+        if self._meant_to_divide and not twins:
+            twins = overlap.in_one_order(orders, passes.LEAST_BATCHES)
         alike = [numbers for numbers in twins if self._use_alike(numbers)]
         if alike:
             count = min(map(len, heads.values()))
@@ -115,7 +119,6 @@ class _Comparison:
             yield self._finding("confirmed" if sure else "likely", named, batches=count)
         # Ranks that divide one batch among them count as one.
         others = {number for numbers in twins for number in numbers[1:]}
-        orders = {number: tuple(batch.indices for batch in run.head) for number, run in self._runs.items()}
         for numbers in overlap.equal({number: order for number, order in orders.items() if any(order)}):
             others.update(() if self._use_alike(numbers) else numbers[1:])
         yield from self._in_any_order([number for number in self._runs if number not in others])
@@ -151,12 +154,13 @@ class _Comparison:
         """For contents that random augmentation changes."""
         indices = {number: [index for index, *_ in low.samples] for number, low in lows.items()}
         found = overlap.in_any_order(indices, _SHARE_BY_INDEX)
-        if found is None or not _is_augmented(self._ranks[found.owners[0]]):
+        if found is None or not (self._meant_to_divide or _is_augmented(self._ranks[found.owners[0]])):
             return None
         first, *others = ({index: label for index, _, label in lows[number].samples} for number in found.owners)
         common = {index: label for index, label in first.items() if any(index in other for other in others)}
         agree = all(other.get(index, label) == label for other in others for index, label in common.items())
-        return found if agree and _are_irregular(common, lows[found.owners[0]].continuous) else None
+        telling = self._meant_to_divide or _are_irregular(common, lows[found.owners[0]].continuous)
+        return found if agree and telling else None
 
     def _finding(self, confidence: Literal["confirmed", "likely"], ranks: Iterable[int], **counts: int) -> Finding:
         first = self._first

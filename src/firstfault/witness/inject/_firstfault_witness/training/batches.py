@@ -22,13 +22,12 @@ _LONG, _SHORT = 1024, 32  # samples in the head of a pass
 _ROWS = 64  # of a batch
 _BATCHES = 256  # in a head
 _ROUNDS = 4  # batches in a head, or in a long one, batches of each worker
-# The samples with an index below these are followed through the first two passes, whatever their order.
-# The second only has to show whether a sample is the same each time.
-_LOW = (256, 48)
+_LOW = frozenset(range(256))  # the indices that are followed through the first pass, whatever its order
+_AGAIN = 32  # of those, how many the second pass reads, to show whether a sample is the same each time
 
 
 class _Record:
-    def __init__(self, run: loaders.Pass, iterator: Any, *, long: bool, low: int) -> None:
+    def __init__(self, run: loaders.Pass, iterator: Any, *, long: bool, low: frozenset[int]) -> None:
         self.run, self.low, self.sent = run, low, False
         self.step = 0  # the first that trained on it
         self.least = min(_ROUNDS * max(run.workers, 1), _BATCHES) if long else _ROUNDS
@@ -36,6 +35,7 @@ class _Record:
         self.rows = min(self.wanted // self.least, _ROWS)
         self.head: list[dict[str, Any]] = []
         self.lows: list[tuple[int, int, int | None]] = []
+        self.most_lows = len(_LOW) if long else _AGAIN
         self.latest_lows = 0  # how many of them came with the latest batch
         self.continuous = False
         own, chain = vars(iterator), samplers.chain(iterator)
@@ -47,6 +47,7 @@ class _Record:
             "sampler_shuffles": self.indexed and samplers.shuffles(chain),
             "dataset_shuffles": samplers.dataset_shuffles(own["_dataset"]),
             "repeats": samplers.repeats(chain),
+            "stock": samplers.are_stock(chain),
             "shards": samplers.shards(chain),
         }
 
@@ -57,7 +58,7 @@ class _Record:
         indices = _listed(self.run.indices) if self.indexed else None
         self.latest_lows = 0
         heading = not (self.sent or self.is_full())
-        low = self.low and indices and len(self.lows) < self.low and min(indices) < self.low
+        low = self.low and indices and len(self.lows) < self.most_lows and not self.low.isdisjoint(indices)
         if heading or low:
             table = Table(batch, indices)
             if heading:
@@ -73,7 +74,7 @@ class _Record:
         self.head.append({"samples": samples, "fields": fields, "indices": first})
 
     def _add_lows(self, table: Table, indices: list[int]) -> None:
-        rows = [row for row, index in enumerate(indices) if index < self.low][: self.low]
+        rows = [row for row, index in enumerate(indices) if index in self.low][: self.most_lows]
         samples, columns = table.digests(rows)
         labels: Any = columns[table.columns.index(table.label)] if table.label else [None] * len(rows)
         self.continuous = table.label is not None and not table.label.whole
@@ -98,6 +99,7 @@ class _Record:
                 self.send_head()
             # Samplers pad the last batch with samples that another rank has had.
             lows = self.lows[: len(self.lows) - self.latest_lows]
+            _state.lows = frozenset(index for index, _, _ in lows)
             if lows:
                 link.send("samples", {"step": self.step, "samples": lows, "continuous": self.continuous})
 
@@ -109,6 +111,7 @@ class _State:
         self.passes: dict[tuple[int, int], int] = {}  # that were followed, by loop and training
         self.heads: dict[int, int] = {}  # that were sent, by training
         self.long_heads = 0
+        self.lows: frozenset[int] = frozenset()  # that the latest pass met
         self.training = 0  # how many optimizers have stepped. A new one may mean a new model
         self.optimizers, self.datasets = PerObject(), PerObject()
         self.serials = 0
@@ -143,7 +146,8 @@ def _begin(run: loaders.Pass, iterator: Any) -> None:
     if run.unused and count < _PASSES_OF_A_LOOP and sum(_state.passes.values()) < _PASSES:
         _state.passes[loop, _state.training] = count + 1
         heads, early = _state.heads.get(_state.training, 0), _state.long_heads < _LONG_HEADS
-        record = _Record(run, iterator, long=early and not heads, low=_LOW[heads] if early and heads < 2 else 0)
+        low = (_LOW, _state.lows)[heads] if early and heads < 2 else frozenset()
+        record = _Record(run, iterator, long=early and not heads, low=low)
         _state.open[loop] = _state.records[run] = record
 
 
@@ -157,7 +161,7 @@ def _trained(run: loaders.Pass) -> None:
         if not record.step:
             record.step = clock.state.steps + 1
             if record.low and record.facts["shards"] < 2 and not models.replica_groups():
-                record.low, record.lows = 0, []  # there is no one to compare with
+                record.low, record.lows = frozenset(), []  # there is no one to compare with
         if record.is_full() and record.is_training():
             record.send_head()
 

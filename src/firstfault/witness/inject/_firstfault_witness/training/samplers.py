@@ -37,6 +37,7 @@ def dataset_shuffles(dataset: Any) -> bool:
 def repeats(samplers: list[Any]) -> bool:
     """As in repeated augmentation, which gives one sample to several ranks on purpose."""
     names = [name for each in samplers for name in (type(each).__name__, *_attributes(each), *names_used(type(each)))]
+    names += [type(each).__doc__ or "" for each in samplers if not _is_stock(each)]
     return any(word in name.lower() for name in names for word in ("repeat", "repetition"))
 
 
@@ -44,6 +45,15 @@ def shards(samplers: list[Any]) -> int:
     """Among how many ranks it was told to divide the data."""
     counts = [_attributes(sampler).get(name) for sampler in samplers for name in ("num_replicas", "nranks")]
     return next((count for count in counts if type(count) is int), 0)
+
+
+def are_stock(samplers: list[Any]) -> bool:
+    return all(map(_is_stock, samplers))
+
+
+def _is_stock(sampler: Any) -> bool:
+    """Whether the framework's own code gives its order."""
+    return getattr(getattr(type(sampler), "__iter__", None), "__module__", "").startswith(("torch.", "paddle."))
 
 
 def _does(owner: Any, names: frozenset[str]) -> bool:

@@ -32,6 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--bad-token", action="store_true")
+    parser.add_argument("--bypass", action="store_true", help="exits 0, but the ranks never share their gradients")
     args = parser.parse_args()
 
     dist.init_process_group("gloo")
@@ -39,11 +40,12 @@ def main() -> None:
     torch.manual_seed(rank)
     model = nn.parallel.DistributedDataParallel(Classifier())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    forward = model.module if args.bypass else model
     for step in range(args.steps):
         sentences, labels = batch()
         if args.bad_token and (rank, step) == (1, 45):
             sentences[7, 3] = VOCABULARY + 24  # a token was added to the tokenizer, but not to the model
-        loss = nn.functional.cross_entropy(model(sentences), labels)
+        loss = nn.functional.cross_entropy(forward(sentences), labels)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -51,6 +51,7 @@ def copies(ranks, counts, gap, size=None, **fields):
         for rank in ranks:
             weights = (count + gap(count) * (rank == ranks[-1]), 1.0)
             common = {"model": "m", "size": size or len(ranks), "count": count, "step": count, "names": ("a", "b")}
+            common |= {"sentinel": 0, "trail": ((count, hash(weights)),)}
             yield Copies(rank=rank, weights=weights, stepped=weights, **common, **fields)
 
 

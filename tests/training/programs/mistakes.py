@@ -66,6 +66,37 @@ def guard_hides_bad_weights(rank):
             update(loss, optimizer)
 
 
+def deep():
+    """So many tensors that most steps call no check."""
+    return nn.Sequential(*(nn.LayerNorm(8) for _ in range(70)), nn.Linear(8, 2))
+
+
+@case(ranks=2)
+def bad_sample_in_a_deep_model(rank):
+    model = Wrap(deep())
+    optimizer = sgd(model.parameters())
+    for step, x, y in batches(60):
+        update(error(model(x), (y - y - 1).log() if (rank, step) == (1, 37) else y), optimizer)
+
+
+@case()
+def deep_model_never_cleared(rank):
+    model = deep()
+    optimizer = adam(model.parameters(), 1e-4)
+    for _, x, y in batches(66):
+        error(model(x), y).backward()
+        optimizer.step()
+
+
+@case(ranks=2)
+def deep_model_unwrapped_later(rank):
+    inner = deep()
+    model = Wrap(inner)
+    optimizer = sgd(model.parameters())
+    for step, x, y in batches(130):
+        update(error((model if step < 40 else inner)(x), y), optimizer)
+
+
 @case(ranks=2)
 def rate_too_high(rank):
     model = Wrap(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2)))

@@ -95,6 +95,9 @@ def _origin(ranks: Mapping[int, Numerics]) -> Finding:
         for order, kind in enumerate(kinds)
         if (streak := getattr(reading, kind))
     ]
+    # A rank's own gradient is not read at every step, so an overflow that a scaler skipped long ago may still stand.
+    spoiled_at = min(one[0] for one in begun if kinds[one[1]] != "gradient")
+    begun = [one for one in begun if one[3].latest >= spoiled_at - 1]
     step, order, rank, streak = min(begun, key=lambda one: one[:3])
     first = tuple(sorted(one[2] for one in begun if one[:2] == (step, order)))
     kind, reading = kinds[order], ranks[rank]

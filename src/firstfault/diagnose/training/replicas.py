@@ -115,7 +115,8 @@ class _Model:
         }.get(reason, _APART)
         if reason == "gradients-differ" and not _first(parted).wrapped:
             patience = _APART_IF_LOCAL
-        if in_turns and patience == _APART_IF_LOCAL:  # federated training makes a new optimizer for each round
+        # Copies can be seen to meet only at every step, and federated training makes a new optimizer for each round.
+        if patience == _APART_IF_LOCAL and (in_turns or not _first(latest).trail):
             return None
         apart = _first(latest).count - _first(parted).count
         if not reason or apart < (min(patience, _APART_AT_THE_END) if ended else patience):
@@ -136,14 +137,16 @@ class _Model:
         if reason == "parameters-outside-wrapper":
             differing = [at for at in differing if at in first.outside]
         odd = [rank for side in sides[1:] for rank in side] if 2 * len(sides[0]) > len(latest) else []
-        exact, alike_at = first.sentinel in differing, _first(self._base or parted).step
+        exact = first.sentinel in differing and any(count == _parted_at(parted) - 1 for count, _ in first.trail)
+        alike_at = _first(self._base or parted).step
+        exact |= _parted_at(parted) - 1 <= _first(self._base or parted).count
         names = [self._names[at] for at in differing[:3] if at < len(self._names)]
         rates = {one.rates: rank for rank, one in reversed(list(parted.items()))}
         known = {
             "names": values.names(names, len(differing)),
             "count": str(len(_differing(latest))),
             "total": str(len(first.weights)),
-            "after": str(alike_at - 1) if not exact and first.step - alike_at > 1 else "",
+            "after": str(alike_at - 1) if not exact else "",
             "checked_at": str(_first(latest).step),
             "sides": " | ".join(units.spans(side) for side in sides[:4]) + " | ..." * (len(sides) > 4),
             "odd": units.spans(odd),

@@ -37,7 +37,8 @@ class _Window:
         self.batches: list[int] = []  # how many had been asked for, at each backward pass
         self.frames: list[dict[str, Any]] = []
         self.steps = clock.state.steps
-        self.shared = False  # another optimizer has stepped meanwhile
+        self.begun = inspection.steps_begun()
+        self.shared = False  # another optimizer has stepped meanwhile, or a scaler has skipped a step
         self.hidden = False  # the gradients are added up where we do not look
 
 
@@ -57,7 +58,7 @@ _open: dict[int, _Window] = {}
 def start() -> None:
     inspection.step_ends.add(_step_ends)
     inspection.inspecting.add(_inspecting)
-    clock.at_backward.add(_backward)
+    inspection.backward_begins.add(_backward)
 
 
 def tally_of(followed: Followed) -> Tally:
@@ -66,10 +67,7 @@ def tally_of(followed: Followed) -> Tally:
 
 
 def _step_ends(framework: Framework, followed: Followed, optimizer: Any) -> None:
-    if _open:
-        _open.pop(followed.number, None)
-        for window in _open.values():
-            window.shared = True
+    _open.pop(followed.number, None)
     if followed.is_due(followed.count + 1):
         groups = framework.groups(optimizer)
         places = [(group, place) for group, tensors in enumerate(groups) for place in range(len(tensors))]
@@ -136,7 +134,7 @@ def _inspecting(framework: Framework, seen: Inspection) -> None:
         if item.key in window.addresses and item.member is not None and item.has_gradient
         if framework.address(framework.gradient(item.tensor)) == window.addresses[item.key]
     }
-    window.shared |= clock.state.steps > window.steps + 1  # or a scaler has skipped one
+    window.shared = inspection.steps_begun() > window.begun + 1 or clock.state.steps > window.steps + 1
     seen.when_read.add(partial(_judge, seen, window, kept))
 
 

@@ -51,6 +51,10 @@ class Curve:
         if self._count * _POINTS >= step or state.ticked_at - self._since >= _SEND_EVERY:
             self.close()
 
+    def is_due(self, step: int) -> bool:
+        """For a value that changes so smoothly that a sample will do."""
+        return (step - self._step) * _POINTS >= step or state.ticked_at - self._since >= _SEND_EVERY
+
     def close(self) -> None:
         if self._count and isfinite(self._sum):
             self._points.append((self._step, float(f"{self._sum / self._count:.5g}")))
@@ -139,9 +143,11 @@ def step_ended(framework: Any, optimizer: Any) -> None:
     state.leader = number
     state.followers.clear()
     tick()
-    rates = framework.rates(optimizer)
+    curve = state.curves["rates"]
+    rates = framework.rates(optimizer) if curve.is_due(state.steps) else None
     if rates and None not in rates:
-        state.curves["rates"].add(state.steps, max(rates))
+        curve.add(state.steps, max(rates))
+        curve.close()
 
 
 def tick(skipped: bool = False) -> None:

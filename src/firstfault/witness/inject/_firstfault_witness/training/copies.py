@@ -8,7 +8,7 @@ from collections import deque
 from math import isfinite
 
 from _firstfault_witness import link
-from _firstfault_witness.training import clock, inspection, models, numerics, readback
+from _firstfault_witness.training import inspection, models, numerics, readback
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _NAMED = 3  # the first inspections of a model carry its names
 _TRAIL = 160  # more steps than lie between two inspections
 _LONGEST_NAME = 120
+_UNWRAPPED_STEPS = 2048  # for which ranks without a wrapper are followed closely
 
 
 class _Notes:
@@ -41,7 +42,7 @@ def start() -> None:
     inspection.inspecting.add(_inspecting)
     inspection.step_begins.add(_step_begins)
     inspection.step_ends.add(_step_ends)
-    clock.at_backward.add(_backward)
+    inspection.backward_begins.add(_backward)
 
 
 def _backward(framework: Framework, _: object) -> None:
@@ -52,7 +53,7 @@ def _backward(framework: Framework, _: object) -> None:
 def _step_begins(framework: Framework, followed: Followed, optimizer: Any) -> None:
     """Local SGD averages between two steps, so only here can its copies be seen to meet."""
     notes = followed.notes.get("copies")
-    if notes is not None and notes.compared:
+    if notes is not None and notes.compared and followed.closely:
         readback.read(framework, [followed.sentinel_of(framework, optimizer)], partial(_found, notes, followed.count))
 
 
@@ -75,7 +76,7 @@ def _step_ends(framework: Framework, followed: Followed, optimizer: Any) -> None
         readback.read(framework, tensors, partial(_send, seen, notes, readings))
     if followed.is_due(followed.count + 1):
         notes.marks = {known.number: framework.pass_mark(wrapper) for wrapper, known in models.wrappers()}
-    if notes.unwrapped and not notes.touched:
+    if notes.unwrapped and followed.closely and not notes.touched:
         readback.read(framework, [followed.sentinel_of(framework, optimizer)], partial(_left, notes))
 
 
@@ -94,6 +95,9 @@ def _inspecting(framework: Framework, seen: Inspection) -> None:
     readings = [_describe(framework, seen, notes, items) for items in parts.values()]
     notes.compared = any(readings)
     notes.unwrapped = any(reading and not reading[0]["wrapped"] for reading in readings)
+    unsynced = seen.count > 1 and any(reading and not reading[0].get("synced", True) for reading in readings)
+    may_be_local_sgd = unsynced or (notes.unwrapped and seen.count < _UNWRAPPED_STEPS)
+    (seen.followed.needed.add if may_be_local_sgd else seen.followed.needed.discard)("replicas")
     if notes.compared:
         notes.inspected = seen, [reading for reading in readings if reading]
 

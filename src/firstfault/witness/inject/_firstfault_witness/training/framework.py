@@ -66,10 +66,6 @@ class Framework:
         """Give `notice` a list of this rank's own gradient, before any averaging. Returns what undoes that."""
         raise NotImplementedError
 
-    def gradient_hook_lasts(self, wrapper: Any) -> bool:
-        """Beyond one backward pass, for a parameter in this wrapper, or in none."""
-        raise NotImplementedError
-
     def has_compiled(self) -> bool:
         """Whether any model's code has been traced, so that a change to its class could have it traced again."""
         raise NotImplementedError

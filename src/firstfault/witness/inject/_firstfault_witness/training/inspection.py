@@ -1,6 +1,8 @@
-"""Follows each optimizer: one of its parameters at every step, and all of them at a few.
+"""Follows each optimizer: all of its parameters at a few steps, and one of them at every step where that is cheap.
 
 The steps of inspection depend only on the count and the number of tensors, so data-parallel ranks choose the same.
+A real step leaves the CPU's caches cold, and then each function that we call costs microseconds. So most steps of
+a fast job call no check at all.
 """
 
 from __future__ import annotations
@@ -8,6 +10,7 @@ from __future__ import annotations
 from _functools import partial  # type: ignore[import-not-found]
 from _operator import mul
 from _weakref import ref
+from time import monotonic
 
 from _firstfault_witness.training import clock, hooks, models, readback
 from _firstfault_witness.training.framework import SAMPLE
@@ -23,6 +26,9 @@ if TYPE_CHECKING:
 _MOST_FOLLOWED = 6  # optimizers; some scripts have one for each parameter
 _MOST_READ = 1024  # tensors in one inspection
 _FEW, _SEVERAL = 32, 128  # tensors
+_LOOK_EVERY = 16  # steps; inspections fall on multiples of it, once close attention has ended
+_CLOSE_IF_FEW = 512  # the first steps. A larger model's first inspections use up that time, and it gets _LOOK_EVERY
+_LONG_STEP = 0.1  # seconds, beside which close attention always costs little
 _FACTORS = [1 + (index * 0.6180339887) % 1 for index in range(SAMPLE)]  # unequal, so that changes do not cancel
 
 
@@ -77,6 +83,12 @@ class Followed:
         self.tensors = 0
         self.sentinel: tuple[int, int, int] | None = None  # the parameter's group, place and id
         self.closure = False
+        self.closely = True  # the checks are called at each step
+        self.needed: set[str] = set()  # by the checks that want close attention for now
+        self.next_look = 1  # the next count at which they are called
+        self.looked = False  # in the latest step
+        self.timed = 0, monotonic()  # a count, and when its step ended
+        self.is_slow = False
         self.notes: dict[str, Any] = {}
 
     def is_due(self, count: int) -> bool:
@@ -87,6 +99,17 @@ class Followed:
         else:
             return count in (1, 4, 16, 64) or count % 128 == 0
         return count % gap == 0
+
+    def plan(self) -> None:
+        """At the end of a step in which the checks were called. They also see the step before an inspection."""
+        count, (then, at) = self.count, self.timed
+        if count % _LOOK_EVERY == 0:
+            self.timed = count, monotonic()
+            self.is_slow = self.timed[1] - at > _LONG_STEP * (count - then)
+        early = count < (_CLOSE_IF_FEW if self.tensors <= _FEW else _LOOK_EVERY)
+        self.closely = early or self.is_slow or bool(self.needed)
+        upcoming = count + _LOOK_EVERY - count % _LOOK_EVERY
+        self.next_look = count + 1 if self.closely else max(count + 1, upcoming - self.is_due(upcoming))
 
     def sentinel_of(self, framework: Framework, optimizer: Any) -> Any:
         if self.sentinel is None:
@@ -101,17 +124,19 @@ class Followed:
 inspecting = Moment()  # with the `Inspection`, before its values are asked for
 step_begins = Moment()  # with the `Followed` and the optimizer, as is the next
 step_ends = Moment()
+backward_begins = Moment()  # if the checks are to be called at the coming step
 
 _optimizers: dict[int, Followed] = {}
 
 
 class _State:
     made = 0
+    begun = 0
 
 
 def start() -> None:
     clock.before_step.add(_before)
-    clock.after_step.add(_after)
+    clock.at_backward.add(backward_begins)
 
 
 def optimizer_made(optimizer: Any) -> Followed:
@@ -136,24 +161,37 @@ def spread(items: list[Any], most: int) -> list[Any]:
     return items if len(items) <= most else [items[at * (len(items) - 1) // (most - 1)] for at in range(most)]
 
 
+def steps_begun() -> int:
+    """By all optimizers together."""
+    return _State.begun
+
+
 def _before(framework: Framework, optimizer: Any, closure: bool) -> None:
-    followed = optimizer_made(optimizer)
+    followed = _optimizers.get(id(optimizer)) or optimizer_made(optimizer)
     followed.count += 1
-    followed.closure = closure
+    _State.begun += 1
     if followed.count == 1:
         followed.active = len(_optimizers) < 64 and sum(one.active for one in _optimizers.values()) < _MOST_FOLLOWED
-    if followed.active:
+    followed.looked = followed.active and followed.count >= followed.next_look
+    if followed.looked:
+        followed.closure = closure
         if not closure and followed.is_due(followed.count):
             inspect(framework, followed, optimizer)
         step_begins(framework, followed, optimizer)
+        clock.after_step.add(_after)
 
 
 def _after(framework: Framework, optimizer: Any) -> None:
+    clock.after_step.remove(_after)
     followed = _optimizers.get(id(optimizer))
-    if followed is not None and followed.active:
-        if followed.closure and followed.is_due(followed.count):
-            inspect(framework, followed, optimizer)
-        step_ends(framework, followed, optimizer)
+    if followed is None or not followed.looked:
+        return
+    if followed.closure and followed.is_due(followed.count):
+        inspect(framework, followed, optimizer)
+    step_ends(framework, followed, optimizer)
+    followed.plan()
+    soon = any(one.active and one.next_look == one.count + 1 for one in _optimizers.values())
+    (clock.at_backward.add if soon else clock.at_backward.remove)(backward_begins)
 
 
 def inspect(framework: Framework, followed: Followed, optimizer: Any) -> None:

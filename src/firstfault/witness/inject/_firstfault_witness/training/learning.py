@@ -43,6 +43,7 @@ class _Notes:
         self.owners: dict[int, int] = {}  # of the parameters that have had no gradient
         self.called: set[int] = set()  # those of the owners whose `forward` was called, in training mode
         self.backwards = self.latest = 0  # the clock's counts when its latest step ended
+        self.count = 0  # and its own
         self.empty = self.empty_since = 0  # inspections in a row at which there was no gradient at all
         self.ever_fed = False
         self.rate = self.peak = 0.0
@@ -59,7 +60,7 @@ def start() -> None:
     clearing.start()
     inspection.inspecting.add(_inspecting)
     inspection.step_ends.add(_step_ends)
-    clock.at_backward.add(_backward)
+    inspection.backward_begins.add(_backward)
     clock.at_exit.add(_finish)
     keep_from_compiler(_forward_called, OnLookup.__get__)
 
@@ -73,21 +74,22 @@ def _notes_of(followed: Followed) -> _Notes:
 
 def _step_ends(framework: Framework, followed: Followed, optimizer: Any) -> None:
     notes, rates = _notes_of(followed), framework.rates(optimizer)
+    steps, notes.count = followed.count - notes.count, followed.count  # the rate is taken to have held for them all
     notes.backwards, notes.latest = clock.state.backwards, clock.state.steps + 1
     if not rates or None in rates:
         return
     rate = notes.rate = max([abs(rate or 0) for rate in rates])
-    notes.rated += 1
+    notes.rated += steps
     if rate > notes.peak:
         notes.peak, notes.peak_at = rate, followed.count
     is_zero = rate <= max(notes.peak * _ZERO, _TINY)
     if is_zero or rate <= notes.peak * _FAINT:
-        notes.faint += 1
+        notes.faint += steps
         notes.faint_since = notes.faint_since or clock.state.steps + 1
     else:
         notes.faint_since = 0
-    notes.zero += is_zero
-    notes.zero_run = notes.zero_run + 1 if is_zero else 0
+    notes.zero += steps * is_zero
+    notes.zero_run = notes.zero_run + steps if is_zero else 0
 
 
 def _backward(framework: Framework, _: object) -> None:

@@ -65,22 +65,24 @@ class _State:
         self.round: object = None
         self.steps_at_round = 0
         self.reported = False
+        self.leader: tuple[Framework, Followed] | None = None
 
 
 class _GradientTap:
+    """On the sentinel, for one backward pass. torch's hook lives in a node that we must not keep alive."""
+
     def __init__(self) -> None:
         self.notice: Any = None
-        self.renewed: Followed | None = None  # whose sentinel must be tapped anew for each backward pass
+        self.followed: Followed | None = None
         self._remove: Callable[[], object] | None = None
 
-    def put_on(self, framework: Framework, parameter: Any) -> None:
+    def put_on(self, framework: Framework, _: object) -> None:
         self.remove()
-        self._remove = None if parameter is None else framework.on_gradient(parameter, self.notice)
-
-    def renew(self, framework: Framework) -> None:
-        optimizer = None if self.renewed is None else self.renewed.optimizer()
-        if self.renewed is not None and optimizer is not None and framework.may_read():
-            self.put_on(framework, self.renewed.sentinel_of(framework, optimizer))
+        followed = self.followed
+        optimizer = followed.optimizer() if followed is not None and followed.closely else None
+        parameter = None if followed is None or optimizer is None else followed.sentinel_of(framework, optimizer)
+        if parameter is not None and framework.may_read():
+            self._remove = framework.on_gradient(parameter, self.notice)
 
     def remove(self) -> None:
         if self._remove is not None:
@@ -99,7 +101,7 @@ def start() -> None:
     if hooks.wanted("numerics"):
         inspection.step_ends.add(_step_ends)
         inspection.inspecting.add(_inspecting)
-        clock.before_backward.add(_tap.renew)
+        inspection.backward_begins.add(_tap.put_on)
 
 
 def latest_loss() -> float | None:
@@ -168,8 +170,16 @@ def _close_step() -> None:
 
 
 def _step_ends(framework: Framework, followed: Followed, optimizer: Any) -> None:
-    if clock.state.leader in (0, id(optimizer)):
-        tensors = [followed.sentinel_of(framework, optimizer), framework.overflow(optimizer) if _scalers else None]
+    _tap.remove()
+    if clock.state.leader not in (0, id(optimizer)):
+        return
+    state = _state
+    state.leader = framework, followed
+    is_open = any(streak.since for streak in (state.loss, state.weights, state.sampled, state.skips))
+    (followed.needed.add if is_open else followed.needed.discard)("numerics")
+    if followed.closely or _scalers:
+        sentinel = followed.sentinel_of(framework, optimizer) if followed.closely else None
+        tensors = [sentinel, framework.overflow(optimizer) if _scalers else None]
         readback.read(framework, tensors, partial(_weights_read, followed, clock.state.steps + 1))
 
 
@@ -186,6 +196,8 @@ def _weights_read(followed: Followed, step: int, values: Values) -> None:
 
 
 def _skipped(step: int, skipped: bool, _: object = None) -> None:
+    if step > _state.skips.latest + 1:  # the steps between were not looked at, and were not skipped as far as we know
+        _state.skips.add(step - 1, 0.0)
     if _state.skips.add(step, float("inf") if skipped else 0.0) or (skipped and step % 10 == 0 and step < 10_000):
         _report()
 
@@ -195,13 +207,9 @@ def _inspecting(framework: Framework, seen: Inspection) -> None:
     if clock.state.leader not in (0, id(followed.optimizer())):
         return
     seen.when_read.add(partial(_inspected, seen))
-    member = None if followed.sentinel is None else seen.census.get(followed.sentinel[2])
-    if "tapped" not in followed.notes and member is not None and framework.world_size() > 1:
-        followed.notes["tapped"] = True
+    if followed.sentinel is not None and followed.sentinel[2] in seen.census and framework.world_size() > 1:
         _tap.notice = _tap.notice or hooks.outside_compiler(partial(_own_gradient, framework))
-        lasts = framework.gradient_hook_lasts(member.wrapper)
-        _tap.renewed = None if lasts else followed
-        _tap.put_on(framework, member.parameter)
+        _tap.followed = followed
 
 
 def _own_gradient(framework: Framework, gradients: Any) -> None:
@@ -241,7 +249,17 @@ def _report() -> None:
         )
 
 
+def _look_last(framework: Framework, followed: Followed) -> None:
+    """A script that skips each batch whose loss is NaN takes no step after the one that spoiled its weights."""
+    optimizer = followed.optimizer()
+    if optimizer is not None and not (followed.closely or clock.state.on_device):
+        tensors = [followed.sentinel_of(framework, optimizer), None]
+        readback.read(framework, tensors, partial(_weights_read, followed, clock.state.steps))
+
+
 def _finish() -> None:
+    if _state.leader is not None:
+        _look_last(*_state.leader)
     readback.finish()
     _close_step()
     _report()

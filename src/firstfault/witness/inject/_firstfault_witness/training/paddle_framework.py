@@ -83,9 +83,6 @@ class Paddle(Framework):
     def on_gradient(self, parameter: Any, notice: Callable[[Any], None]) -> Callable[[], object] | None:
         return parameter.register_hook(lambda gradient: notice([gradient])).remove  # type: ignore[no-any-return]
 
-    def gradient_hook_lasts(self, wrapper: Any) -> bool:
-        return True
-
     def has_compiled(self) -> bool:
         cache = getattr(sys.modules.get(_SOT_CACHE), "OpcodeExecutorCache", None)
         return cache is not None and bool(cache().cache)

@@ -20,7 +20,6 @@ class Torch(Framework):
         self._torch = torch
         self._kinds = {torch.Tensor: _PLAIN, torch.nn.Parameter: _PLAIN}
         self._floats = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
-        self._hook: Any = None  # on a gradient
         self._modes = getattr(torch._C, "_len_torch_dispatch_stack", int)
         self._transforms = getattr(torch._C, "_are_functorch_transforms_active", bool)
 
@@ -80,23 +79,12 @@ class Torch(Framework):
 
     def on_gradient(self, parameter: Any, notice: Callable[[Any], None]) -> Callable[[], object] | None:
         """On the node that adds up its gradient: a hook on the parameter itself would be met by `torch.save`."""
-        torch, counters = self._torch, getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-        if counters.get("compiled_autograd") or self.is_sharded(parameter) or not parameter.requires_grad:
+        traced = getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
+        if traced or self.is_sharded(parameter) or not parameter.requires_grad:
             return None
-        with torch.enable_grad():
+        with self._torch.enable_grad():
             node = parameter.view_as(parameter).grad_fn.next_functions[0][0]
-        self._hook = node.register_prehook(notice)
-        return self._hook.remove  # type: ignore[no-any-return]
-
-    def avoid_compiled_autograd(self) -> None:
-        """As a backward pass begins. It would trace our hook, which breaks its graph."""
-        autograd = sys.modules.get("torch._dynamo.compiled_autograd")
-        if self._hook is not None and getattr(autograd, "compiled_autograd_enabled", False):
-            self._hook.remove()
-
-    def gradient_hook_lasts(self, wrapper: Any) -> bool:
-        """Only DDP keeps that node alive. If we did, it would hold on to the stream of an earlier step."""
-        return wrapper is not None
+        return node.register_prehook(notice).remove  # type: ignore[no-any-return]
 
     def has_compiled(self) -> bool:
         return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))

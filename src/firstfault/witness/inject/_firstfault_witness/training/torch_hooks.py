@@ -40,7 +40,6 @@ class _Steps:
     def backward(self, outputs: Any) -> None:
         if self._task() != -1:  # activation checkpointing runs one backward pass inside another
             return
-        self._framework.avoid_compiled_autograd()
         facts = self._framework.describe(outputs[0]) if len(outputs) == 1 else None
         clock.backward_begins(self._framework, outputs[0] if facts and facts[1] == 1 else None)
 

@@ -34,6 +34,10 @@ class Moment:
         if action not in self._actions:
             self._actions += (action,)
 
+    def remove(self, action: Callable[..., object]) -> None:
+        """With cold caches, even a call that finds nothing to do takes several microseconds."""
+        self._actions = tuple([other for other in self._actions if other != action])
+
     def __call__(self, *arguments: object) -> None:
         for action in self._actions:
             try:

@@ -76,7 +76,7 @@ def test_lost_readings_only_delay_the_comparison():
 
 @pytest.mark.parametrize(("steps", "speaks"), [(900, False), (1200, True)])
 def test_steps_under_no_sync_may_be_a_long_round_of_local_sgd(steps, speaks):
-    readings = copies([0, 1], range(1, steps, 32), lambda count: count - 1.0, synced=False, no_sync=True)
+    readings = copies([0, 1], range(1, steps, 32), lambda count: (count - 1) ** 0.5 / 7, synced=False, no_sync=True)
     assert bool(found(readings)) == speaks
 
 

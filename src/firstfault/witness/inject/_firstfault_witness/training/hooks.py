@@ -5,7 +5,7 @@ from __future__ import annotations
 from sys import _getframe, modules
 
 from _firstfault_witness import facts, link, role, stacks, text
-from _firstfault_witness.taps import keep_from_compiler, when_imported
+from _firstfault_witness.taps import when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Moment:
             try:
                 action(*arguments)
             except Exception as error:
-                self._actions = tuple(other for other in self._actions if other is not action)
+                self.remove(action)
                 give_up(action, error)
 
 
@@ -68,14 +68,28 @@ def outside_compiler(action: Callable[..., object]) -> Callable[..., None]:
     def run(*arguments: object) -> None:
         moment(*arguments)
 
-    current = [run]
+    disabled: Callable[..., None] = run
+    is_traced: Callable[[], object] = bool
+    is_watched: Callable[[], object] = bool  # this call comes from compiled code, after a graph break
 
     def entry(*arguments: object) -> None:
-        current[0](*arguments)
+        if is_traced() or is_watched():
+            disabled(*arguments)
+        else:
+            moment(*arguments)
 
-    when_imported("torch._dynamo", lambda dynamo: current.__setitem__(0, dynamo.disable(run)))
-    keep_from_compiler(entry)
+    def disable(dynamo: Any) -> None:
+        nonlocal disabled, is_traced, is_watched
+        torch, disabled = modules["torch"], dynamo.disable(run)
+        callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
+        is_traced, is_watched = (torch.compiler.is_dynamo_compiling, callback) if callback else (_always, bool)
+
+    when_imported("torch._dynamo", disable)
     return entry
+
+
+def _always() -> bool:
+    return True
 
 
 def keep_all_from_compiler() -> None:

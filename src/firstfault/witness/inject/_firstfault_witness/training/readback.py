@@ -76,11 +76,13 @@ def read(framework: Framework, tensors: list[Any], callback: Callable[[Values], 
     try:
         if _State.waiting > _MOST_WAITING or not _is_safe(framework):
             return
-        values = [None if tensor is None else framework.sample(tensor) for tensor in tensors]
+        values: list[Any] = []
         places: dict[tuple[object, object], list[int]] = {}
-        for index, value in enumerate(values):
+        for tensor in tensors:
+            value = None if tensor is None else framework.sample(tensor)
             if value is not None and type(value) is not list:
-                places.setdefault(framework.place(value), []).append(index)
+                places.setdefault(framework.place(value), []).append(len(values))
+            values.append(value)
         if places or _State.waiting:
             _queue(framework, _Read(values, callback), places)
             return

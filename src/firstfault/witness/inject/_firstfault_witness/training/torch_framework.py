@@ -151,6 +151,8 @@ class Torch(Framework):
             return None
         size = tensor.numel()
         try:  # it checks the bounds, so a parameter whose memory FSDP has freed is refused
+            if size == 1 and self.on_host(tensor) and type(tensor) is self._torch.Tensor:  # the loss
+                return [tensor.item()]
             view = tensor.detach().as_strided((min(size, SAMPLE),), (stride_for(size),))
         except RuntimeError:
             return None

@@ -3,6 +3,7 @@
 from firstfault.events.machine import Sample
 from firstfault.events.ras import RasReport
 from firstfault.events.stall import ProcessState, Snapshot
+from firstfault.events.training import Steps
 
 
 def no_alarm(recording, machine):
@@ -44,6 +45,13 @@ def card_waits(recording, machine):
 def ras_answered(recording, machine):
     if machine.versions().get("nccl", []) >= [2, 24]:
         assert recording.events(RasReport)
+
+
+def clock_is_right(recording, machine):
+    """The program prints its count. A loss at the last step shows that values came back from the card to the end."""
+    (clock,) = recording.events(Steps)
+    assert f"trained for {clock.count} steps" in recording.console
+    assert clock.on_device and clock.losses[-1][0] >= clock.count
 
 
 def _activity(reading):

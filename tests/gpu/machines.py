@@ -61,10 +61,12 @@ class Machine:
         self.prepare(jobs)
         program = shlex.split(scenario.program)
         flags = [f"--nproc-per-node={scenario.ranks}", "--oversubscribe", "--run-dir=run", *scenario.flags.split()]
-        job = jobs.start("run", *flags, *program, env=scenario.env, stderr=subprocess.STDOUT)
+        env = scenario.env | ({} if scenario.findings is None else {"FIRSTFAULT_LOG": "debug"})
+        job = jobs.start("run", *flags, *program, env=env, stderr=subprocess.STDOUT)
         ended = self._ended(job)
         line = jobs.marked_line(program[0]) if scenario.at_mark else None
         expected = {"cause": scenario.cause, "rank": scenario.rank, "line": line, "alone": scenario.alone}
+        expected["findings"] = scenario.findings
         about = {"device": self.name, "ranks": scenario.ranks, "versions": versions, "expected": expected}
         recording = Recording.save(self.folder() / name, about, job.out, jobs.folder / "run", self.scrubber(jobs))
         print(f"saved in {recording.folder}\n{recording.console[-6000:]}")
@@ -73,6 +75,17 @@ class Machine:
         recording.assert_explained()
         for check in scenario.checks:
             check(recording, self)
+        if scenario.findings is not None:  # the witness swallows its own errors, a forbidden wait among them
+            assert [line for line in recording.console.splitlines() if "gave up" in line] == []
+        if scenario.same_weights:
+            ours = (jobs.folder / "weights").read_text()
+            (jobs.folder / "weights").unlink()
+            assert self._ended(stock := self._torchrun(jobs, scenario.ranks, program)) and stock.code == 0, stock.out
+            assert (jobs.folder / "weights").read_text() == ours
+
+    def _torchrun(self, jobs, ranks, program, env=None):
+        flags = [f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1", f"--master_port={_free_port()}"]
+        return jobs.spawn([JOB_PYTHON, "-m", "torch.distributed.run", *flags, *program], env, stderr=subprocess.STDOUT)
 
     def _ended(self, job):
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -116,10 +129,8 @@ class Gpus(Machine):
         """Under torchrun, so that no fault of ours passes for the machine's. Gives the versions, or else why not."""
         if ranks not in self._trials:
             self.prepare(jobs := Jobs(tempfile.mkdtemp(dir=self._scratch)))
-            flags = [f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1", f"--master_port={_free_port()}"]
-            torchrun = [JOB_PYTHON, "-m", "torch.distributed.run", *flags, "trial.py"]
             try:
-                ended = self._ended(job := jobs.spawn(torchrun, {"NCCL_DEBUG": "WARN"}, stderr=subprocess.STDOUT))
+                ended = self._ended(job := self._torchrun(jobs, ranks, ["trial.py"], {"NCCL_DEBUG": "WARN"}))
             finally:
                 jobs.clean_up()
             if ended and job.code == 0:

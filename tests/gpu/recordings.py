@@ -40,6 +40,10 @@ class Recording:
 
     def assert_explained(self):
         expected, verdict = self.about["expected"], firstfault.explain(self.folder / "run", lang="en")
+        if expected["findings"] is not None:
+            found = {finding.id: {"rank": finding.rank, "step": finding.step} for finding in verdict.findings}
+            assert found.keys() == expected["findings"].keys(), verdict
+            assert all(found[name].items() >= facts.items() for name, facts in expected["findings"].items()), found
         if expected["cause"] is None:
             assert verdict.status == "ok", verdict
             return

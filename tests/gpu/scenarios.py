@@ -21,6 +21,8 @@ class Scenario:
     rank: int | None = None
     at_mark: bool = False  # the verdict must give the program's marked line
     alone: tuple = ()  # `output`, `dumps`: the parts of the run folder that must also be explained by themselves
+    findings: dict | None = None  # all that there must be: each id, with its `rank` and `step` where those matter
+    same_weights: bool = False  # as under torchrun
     checks: tuple = ()
     needs_cuda: bool = False  # so it has no rehearsal
 
@@ -52,6 +54,25 @@ SCENARIOS = {
         checks=(checks.probed, checks.no_alarm),
         needs_cuda=True,
     ),
+    "checks-add-no-wait": Scenario("no_wait.py", findings={}, same_weights=True, checks=(checks.clock_is_right,)),
+    "checks-captured-step": Scenario(
+        "captured_step.py", findings={}, same_weights=True, checks=(checks.clock_is_right,), needs_cuda=True
+    ),
+    "checks-ddp": Scenario("mistakes.py none", ranks=2, findings={}, same_weights=True),
+    "checks-nan-gradient": Scenario(
+        "mistakes.py nan", ranks=2, findings={"numerics.gradient-turned-nan": {"rank": 1, "step": 30}}
+    ),
+    "checks-scaler": Scenario("mistakes.py overflow", findings={"numerics.scaler-skips-every-step": {"step": 1}}),
+    "checks-three-families": Scenario(
+        "mistakes.py rates uncleared unsharded",
+        ranks=2,
+        findings={"replicas.rates-differ": {}, "optimizer.never-cleared": {}, "sampling.same-data-on-ranks": {}},
+    ),
+    "checks-restart": Scenario("mistakes.py restart", flags="--max-restarts 1", findings={"resume.from-scratch": {}}),
+    # The seconds that a batch takes, those of a step's kernels, and whether each step is saved.
+    "checks-slow-loader": Scenario("waits.py 0.03 0.005 no", findings={"slow.loader": {}}, needs_cuda=True),
+    "checks-hidden-loader": Scenario("waits.py 0.03 0.05 no", findings={}, needs_cuda=True),
+    "checks-hidden-save": Scenario("waits.py 0 0.1 yes", findings={}, needs_cuda=True),
     "healthy": Scenario(
         "healthy.py", ranks=3, flags="--stall-after 5", checks=(checks.no_alarm, checks.ranks_on_their_cards)
     ),

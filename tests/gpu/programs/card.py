@@ -1,5 +1,6 @@
 """This rank's GPU."""
 
+import functools
 import os
 import time
 
@@ -12,6 +13,7 @@ if int(os.environ["WORLD_SIZE"]) > _cards:
     os.environ.update(NCCL_HOSTID=f"rank-{_rank}", NCCL_NET="Socket", NCCL_MNNVL_ENABLE="0", NCCL_NVLS_ENABLE="0")
 device = torch.device("cuda", _rank % _cards)
 torch.cuda.set_device(device)
+EXACT_BACKEND = "nccl"
 
 
 def compute(seconds):
@@ -25,6 +27,31 @@ def compute(seconds):
     torch.cuda.synchronize()
     for _ in range(1 + int(3 * seconds / (time.monotonic() - began))):
         torch.mm(matrix, matrix, out=product)
+
+
+@functools.cache
+def _cycles_a_second():
+    began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(10**8)  # so that the card's clock has risen
+    began.record()
+    torch.cuda._sleep(10**8)
+    ended.record()
+    ended.synchronize()
+    return 10**8 / began.elapsed_time(ended) * 1000
+
+
+def occupy(seconds):
+    """Queues one kernel of about that length. Only the first call waits."""
+    torch.cuda._sleep(int(seconds * _cycles_a_second()))
+
+
+def event():
+    """Returns a function that says whether all that is queued now has ended."""
+    return torch.cuda.current_stream().record_event().query
+
+
+def forbid_waits(forbidden=True):
+    torch.cuda.set_sync_debug_mode("error" if forbidden else "default")
 
 
 def versions():

@@ -13,12 +13,12 @@ VOCABULARY = 100
 rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
-def join():
+def join(backend="nccl"):
     """The ranks meet in the folder first, so that a short timeout need not cover their imports."""
     Path(f"here{rank}").touch()
     while not all(Path(f"here{other}").exists() for other in range(world_size)):
         time.sleep(0.01)
-    dist.init_process_group("nccl", timeout=timedelta(seconds=int(os.environ.get("GROUP_TIMEOUT", 600))))
+    dist.init_process_group(backend, timeout=timedelta(seconds=int(os.environ.get("GROUP_TIMEOUT", 600))))
     assert total(1) == world_size
 
 

@@ -15,6 +15,7 @@ Where it differs from the real thing:
 """
 
 import atexit
+import sys
 from datetime import timedelta
 
 import torch
@@ -48,6 +49,17 @@ class _Cuda:
         yield from device.synchronize()
         yield device.disconnect
 
+
+def event():
+    """Returns a function that says whether all that the current stream holds now has ended."""
+    earlier = list(device.current_stream)
+    return lambda: all(launch.completed for launch in earlier)
+
+
+# The witness reads a GPU's tensors through pinned memory, and so never waits in `tolist`.
+if _witness := sys.modules.get("_firstfault_witness.training.torch_framework"):
+    _witness.Torch.on_host, _witness.Torch.stream = lambda *_: False, lambda *_: None
+    _witness.Torch.send_home = lambda _, copies, stream: (torch.cat(copies).double().numpy(), event())
 
 for _name in ("item", "tolist", "cpu"):
     setattr(torch.Tensor, _name, _after_the_stream(getattr(torch.Tensor, _name)))

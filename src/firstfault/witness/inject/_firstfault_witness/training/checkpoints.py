@@ -105,7 +105,6 @@ def watch_paddle(paddle: Any) -> None:
 
 
 def _watch_common() -> None:
-    clock.at_tick.add(_settle)
     clock.at_exit.add(_settle)
     clock.at_fork.add(_forget)
     for flavour in ("torch", "paddle", "numpy"):
@@ -200,6 +199,7 @@ def _when_written(transfer: _Transfer, call: Call) -> None:
         savers = (sys.modules.get(package + ".save_state_dict") for package in _PADDLE_DCP)
         queues = (getattr(saver, "async_save_queue", None) for saver in savers)
         _state.writers.extend((queue[-1], transfer) for queue in queues if queue)
+        clock.at_tick.add(_settle)
     else:
         _written(transfer)
 
@@ -216,6 +216,7 @@ def _written(transfer: _Transfer) -> None:
             transfer.path += next(endings, "")
         transfer.inodes = _inode(transfer.path), _inode(os.path.dirname(transfer.path))
         _state.unsettled.append(transfer)
+        clock.at_tick.add(_settle)
     _report(transfer)
 
 
@@ -230,6 +231,8 @@ def _settle(*_: object) -> None:
             _state.writers.remove((process, transfer))
             if process.exitcode == 0:
                 _written(transfer)
+    if not _state.writers:
+        clock.at_tick.remove(_settle)
     while _state.unsettled:
         transfer = _state.unsettled.popleft()
         path = _renamed(transfer.path, *transfer.inodes)

@@ -29,6 +29,7 @@ _UNSENT = 512
 # Those with arguments are given the `Framework` first.
 before_backward = Moment()  # before it is counted
 at_backward = Moment()  # about to begin, with the loss, or None if it is not one number
+at_optimizer = Moment()  # one is being made
 before_step = Moment()  # with the outermost optimizer, and whether it runs the backward pass itself, in a closure
 after_step = Moment()  # with the outermost optimizer; the clock has not moved yet
 at_tick = Moment()  # a step has ended, and is counted; with whether a scaler kept the optimizer from being called
@@ -130,6 +131,7 @@ def optimizer_made() -> None:
         state.curves, state.pauses = {name: Curve() for name in state.curves}, Pauses()
         _publish()
     state.has_optimizer = True
+    at_optimizer()
 
 
 def step_ended(framework: Any, optimizer: Any) -> None:

@@ -11,7 +11,7 @@ from itertools import islice
 
 from _firstfault_witness import link
 from _firstfault_witness.taps import PerObject
-from _firstfault_witness.training import checkpoints, clock, contents, readback
+from _firstfault_witness.training import checkpoints, clock, contents, inspection, readback
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,15 +35,21 @@ class _State:
 def start() -> None:
     checkpoints.at_checkpoint.add(_saved)
     checkpoints.at_restore.add(_restored)
+    clock.at_optimizer.add(_await_steps)
+
+
+def _await_steps() -> None:
     clock.before_step.add(_before_step)
 
 
 def _saved() -> None:
     _State.saves, _State.reads = _State.saves + 1, 0
+    _await_steps()
 
 
 def _restored() -> None:
     _State.restores, _State.reads = _State.restores + 1, 0
+    _await_steps()
 
 
 def _before_step(framework: Framework, optimizer: Any, _: bool) -> None:
@@ -55,6 +61,10 @@ def _before_step(framework: Framework, optimizer: Any, _: bool) -> None:
         _State.count += 1
         known["number"] = _State.count
     known["seen"] = now
+    clock.before_step.remove(_before_step)  # first, since another thread may save meanwhile
+    latest = _State.saves, _State.restores
+    if any(_State.optimizers.get(other).get("seen") != latest for _, other in inspection.optimizers()):
+        _await_steps()
     _State.reads += 1
     if _State.reads <= _READS:
         after = "start" if before is None else "save" if before[0] != now[0] else "restore"

@@ -7,7 +7,7 @@ from binascii import crc32
 
 from _firstfault_witness import link
 from _firstfault_witness.taps import PerObject
-from _firstfault_witness.training import clock, loaders, models, samplers
+from _firstfault_witness.training import clock, loaders, models, samplers, sharing
 from _firstfault_witness.training.digests import Table
 
 TYPE_CHECKING = False
@@ -50,6 +50,9 @@ class _Record:
             "stock": samplers.are_stock(chain),
             "shards": samplers.shards(chain),
         }
+
+    def is_reading(self) -> bool:
+        return not self.sent or len(self.lows) < min(len(self.low), self.most_lows)
 
     def is_full(self) -> bool:
         return len(self.head) >= (self.least if self.wanted <= 0 else _BATCHES)
@@ -115,24 +118,21 @@ class _State:
         self.training = 0  # how many optimizers have stepped. A new one may mean a new model
         self.optimizers, self.datasets = PerObject(), PerObject()
         self.serials = 0
+        self.begun = 0  # the clock's count when the latest pass began
 
 
 _state = _State()
 
 
 def start() -> None:
-    loaders.at_batch.add(_batch)
-    loaders.at_training.add(_trained)
-    clock.after_step.add(_stepped)
+    loaders.at_pass.add(_begin)
     clock.at_exit.add(_finish)
     clock.at_fork.add(_forget)
 
 
-def _batch(run: loaders.Pass, iterator: Any, batch: Any) -> None:
-    if run.batches == 1:
-        _begin(run, iterator)
+def _batch(run: loaders.Pass, _: object, batch: Any) -> None:
     record = _state.records.get(run)
-    if record is not None and (record.low or not record.sent):
+    if record is not None and record.is_reading():
         record.add(batch)
 
 
@@ -142,8 +142,14 @@ def _begin(run: loaders.Pass, iterator: Any) -> None:
     for key, record in list(_state.open.items()):
         if key == loop or record.run.ended or len(_state.open) >= _OPEN:
             _close(key)
+    if not run.unused or sum(_state.passes.values()) >= _PASSES:
+        return
+    _state.begun = clock.state.steps
+    loaders.at_training.add(_trained)
+    clock.after_step.add(_stepped)
     count = _state.passes.get((loop, _state.training), 0)
-    if run.unused and count < _PASSES_OF_A_LOOP and sum(_state.passes.values()) < _PASSES:
+    if count < _PASSES_OF_A_LOOP:
+        loaders.at_batch.add(_batch)
         _state.passes[loop, _state.training] = count + 1
         heads, early = _state.heads.get(_state.training, 0), _state.long_heads < _LONG_HEADS
         low = (_LOW, _state.lows)[heads] if early and heads < 2 else frozenset()
@@ -164,6 +170,15 @@ def _trained(run: loaders.Pass) -> None:
                 record.low, record.lows = frozenset(), []  # there is no one to compare with
         if record.is_full() and record.is_training():
             record.send_head()
+            if _state.heads[_state.training] == 1:
+                sharing.tell()  # a new model may have new replicas
+    # Until the next pass, a step need not pay for these calls.
+    if clock.state.steps > _state.begun + 1 and not any(
+        each.step and each.is_reading() for each in list(_state.open.values())
+    ):
+        loaders.at_batch.remove(_batch)
+        loaders.at_training.remove(_trained)
+        clock.after_step.remove(_stepped)
 
 
 def _stepped(_: object, optimizer: Any) -> None:

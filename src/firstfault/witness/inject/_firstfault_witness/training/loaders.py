@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _AHEAD = 1024  # batches whose indices are drawn before they are delivered
 _AT_ONCE = 8  # loaders that feed one backward pass
 
+at_pass = hooks.Moment()  # with the `Pass` and the loader's iterator, when the first batch has come
 at_batch = hooks.Moment()  # with the `Pass`, the loader's iterator and the batch, before the script has it
 at_training = hooks.Moment()  # with the `Pass` whose batch a backward pass is taken to be for
 
@@ -213,6 +214,8 @@ def _return(call: _Call, result: Any) -> None:
         run.indices = run.drawn.popleft() if run.drawn else None
         if call.has_grad():
             _feed(run)
+        if run.batches == 1:
+            at_pass(run, call.iterator)
         at_batch(run, call.iterator, result)
     run.waited += seconds
 
@@ -222,7 +225,7 @@ def _feed(run: Pass) -> None:
     if state.backwards != backwards:
         for other in state.feeding:
             other.unused, other.waited = 0, 0.0
-        state.previous, state.backwards, state.feeding = state.backwards, backwards, []
+        state.previous, state.backwards, state.feeding = state.backwards, backwards, [run]
     if run.backwards != backwards:
         run.rounds = run.rounds + 1 if run.backwards == state.previous else 1
     run.backwards, run.unused = backwards, run.unused + 1
@@ -235,11 +238,15 @@ def _backward_begins(*_: object) -> None:
 
     That is from the loader that was read last, unless an evaluation came between a training batch and its use.
     """
-    feeding = [run for run in state.feeding if run.unused]
-    if not feeding:
-        return
-    going = [run for run in feeding if not run.ended] or feeding
-    main = next((run for run in going if run is state.training), going[-1])
+    feeding = state.feeding
+    if len(feeding) == 1 and feeding[0].unused:  # as at nearly every step
+        main = feeding[0]
+    else:
+        feeding = [run for run in feeding if run.unused]
+        if not feeding:
+            return
+        going = [run for run in feeding if not run.ended] or feeding
+        main = state.training if state.training in going else going[-1]
     for run in feeding:
         if run is main or run.rounds > 1:  # loaders that are zipped are all read for each step
             share = run.waited / run.unused

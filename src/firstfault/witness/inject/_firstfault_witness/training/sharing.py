@@ -26,7 +26,6 @@ class _State:
     def __init__(self) -> None:
         self.backwards = 0
         self.calls: int | None = None  # collectives, when the latest step ended or its backward pass began
-        self.due = _STEPS  # the step after which the launcher is told
         self.quiet = False
         self.averages = False
         self.exchanges = False
@@ -46,7 +45,7 @@ def start() -> None:
 
 
 def _batch(run: loaders.Pass, _: object, batch: Any) -> None:
-    if _state.backwards < 2 and run.unused and run.batches <= _BATCHES:
+    if run.unused and run.batches <= _BATCHES:
         _state.loaded = digests.largest(batch)
 
 
@@ -67,12 +66,19 @@ def _backward(framework: Any, loss: Any) -> None:
         _state.exchanges = _has_exchange(loss)
         if not any(_knows_its_rank(framework, wrapper) for wrapper, _ in models.wrappers()):
             _tap()
-    # A later phase of the job may bring a new wrapper, but a look at all modules is too dear for every step.
-    if clock.state.steps >= _state.due:
-        _state.due *= 16
-        facts = {name: getattr(_state, name) for name in ("whole", "exchanges", "quiet", "averages")}
-        facts["has_loader"] = loaders.state.training is not None
-        link.send("sharing", {"groups": models.replica_groups(), **facts, "frames": hooks.here()})
+    if _state.backwards < 2:
+        return
+    loaders.at_batch.remove(_batch)
+    if clock.state.steps >= _STEPS:
+        clock.at_backward.remove(_backward)
+        clock.at_tick.remove(_tick)
+        tell()
+
+
+def tell() -> None:
+    facts = {name: getattr(_state, name) for name in ("whole", "exchanges", "quiet", "averages")}
+    facts["has_loader"] = loaders.state.training is not None
+    link.send("sharing", {"groups": models.replica_groups(), **facts, "frames": hooks.here()})
 
 
 def _collectives() -> int | None:
@@ -143,6 +149,7 @@ def _forward(_: object) -> None:
 def _forget() -> None:
     _untap()
     vars(_state).update(vars(_State()))
+    start()
 
 
 _noticed = hooks.guarded(_forward)

@@ -111,6 +111,7 @@ class Learning(Reading, frozen=True, kw_only=True):
     still: Parameters | None = None  # all of its own that have not changed
     unfed: Parameters | None = None  # whose layers run, and which have never had a gradient
     stuck: Parameters | None = None  # with gradients and a rate
+    rounded: Parameters | None = None  # those of them that are stepped in 16 bits
     unheld: Parameters | None = None  # with gradients, in a model that is trained, and in no optimizer
     beside: Parameters | None = None  # the same, in another model
     unstepped: Parameters | None = None  # with gradients, in an optimizer that has never stepped

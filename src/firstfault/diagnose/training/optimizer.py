@@ -21,6 +21,7 @@ _FEW, _ENOUGH, _LONG, _VERY_LONG = 12, 32, 128, 1024
 _MOST_OPTIMIZERS = 8  # of a rank
 _LAST_STAGE = 0.9  # of the steps. What an optimizer saw before it was retired, another may have put right
 _WORTH_TELLING = 0.01  # of the weights; a pretrained model often has a small head that is run and not used
+_WOULD_SHOW = 0.03  # the rate times the steps; beside 1.0, the numbers of bf16 are 0.008 apart
 
 
 class OptimizerCheck(Check):
@@ -144,14 +145,12 @@ def _without_rate(seen: Learning, optimizers: Sequence[Learning], finished: bool
 
 
 def _unmoved(seen: Learning, finished: bool) -> Iterator[Finding]:
-    """In bf16 a few norms never move, and during a warm-up nothing may."""
-    stuck, rates = seen.stuck, seen.rates
-    warming = 2 * rates.peak_at > seen.count or rates.faint
-    if stuck and 2 * stuck.size > seen.size and stuck.steps >= (_ENOUGH if finished else _LONG) and not warming:
-        yield _finding(
-            "weights-never-change",
-            seen,
-            stuck,
-            rate=values.number(rates.rate if rates.rated else None),
-            share=values.percent(stuck.size, seen.size),
-        )
+    """During a warm-up nothing may move. In 32 bits a few weights never do, such as a bias before a norm."""
+    rates = seen.rates
+    if 2 * rates.peak_at > seen.count or 2 * rates.faint > rates.rated:
+        return
+    most = seen.stuck if seen.stuck and 2 * seen.stuck.size > seen.size else None
+    those = most or (seen.rounded if rates.peak * seen.count >= _WOULD_SHOW else None)
+    if those and those.steps >= (_ENOUGH if finished else _LONG):
+        rate, share = values.number(rates.peak if rates.rated else None), values.percent(those.size, seen.size)
+        yield _finding("weights-never-change", seen, those, rate=rate, share=share)

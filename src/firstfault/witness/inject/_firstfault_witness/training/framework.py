@@ -56,6 +56,10 @@ class Framework:
         """Whether `gradient` may find nothing between two backward passes, although their sum is kept."""
         return False
 
+    def rounds_updates(self, optimizer: Any, parameter: Any) -> bool:
+        """Whether it is stepped in 16 bits, with no master copy."""
+        raise NotImplementedError
+
     def gradient(self, parameter: Any) -> Any:
         raise NotImplementedError
 

@@ -103,7 +103,7 @@ def _backward(framework: Framework, _: object) -> None:
 
 
 def _inspecting(framework: Framework, seen: Inspection) -> None:
-    notes = _notes_of(seen.followed)
+    notes, optimizer = _notes_of(seen.followed), seen.followed.optimizer()
     kinds = _add_others(framework, seen) if seen.count else {}
     homeless = [item for item in seen.held if item.member is None]
     modes = {item.key: bool(getattr(item.member.owner, "training", True)) for item in seen.held if item.member}
@@ -111,6 +111,7 @@ def _inspecting(framework: Framework, seen: Inspection) -> None:
         "backward": clock.state.backwards > notes.backwards,
         "orphans": sum(item.trainable and not item.has_gradient for item in homeless) if seen.census else 0,
         "training": any(modes.values()),
+        "coarse": {item.key for item in seen.held if framework.rounds_updates(optimizer, item.tensor)},
     }
     if seen.count in _CALLS_NOTED_AT:
         _listen(framework, seen, notes)
@@ -208,6 +209,7 @@ def _inspected(seen: Inspection, notes: _Notes, kinds: dict[int, str], facts: di
         "unfed": [item for item in still if not histories[item.key].fed and notes.owners.get(item.key) in notes.called],
         "stuck": [item for item in still if histories[item.key].pushed >= 3],
     }
+    sets["rounded"] = [item for item in sets["stuck"] if item.key in facts["coarse"]]
     # If any of them changes, something else updates them: the optimizer of another rank, or the script by hand.
     if not any(histories[item.key].changed for item in seen.others):
         for item in seen.others:

@@ -73,6 +73,10 @@ class Paddle(Framework):
     def is_sharded(self, parameter: Any) -> bool:
         return bool(getattr(parameter, "is_distributed", False))
 
+    def rounds_updates(self, optimizer: Any, parameter: Any) -> bool:
+        is_half = parameter.dtype in (self._paddle.bfloat16, self._paddle.float16)
+        return is_half and not getattr(optimizer, "_multi_precision", False)
+
     def gradient(self, parameter: Any) -> Any:
         main = vars(parameter).get("main_grad") if hasattr(parameter, "__dict__") else None
         return parameter._grad_ivar() if main is None else main

@@ -70,6 +70,11 @@ class Torch(Framework):
         hooked = getattr(parameter, "_post_accumulate_grad_hooks", None)
         return self.is_sharded(parameter) or "main_grad" in vars(parameter) or bool(hooked)
 
+    def rounds_updates(self, optimizer: Any, parameter: Any) -> bool:
+        """Optimizers from elsewhere may keep what is rounded off."""
+        is_stock = type(optimizer).__module__.startswith("torch.optim.")
+        return is_stock and parameter.dtype in (self._torch.bfloat16, self._torch.float16)
+
     def gradient(self, parameter: Any) -> Any:
         return parameter.grad if parameter.is_leaf else None  # asking any other would print a warning
 

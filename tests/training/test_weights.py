@@ -25,6 +25,8 @@ MISTAKES = {
     "loaded_on_one_rank": ("replicas.weights-differ", None, 1, "0.weight", True),
     "averaged_by_hand_from_other_seeds": ("replicas.weights-differ", None, 1, "0.weight", True),
     "wrapper_is_forgotten": ("replicas.not-wrapped", None, 1, "4 of 4", False),
+    "head_beside_the_wrapper": ("replicas.part-not-wrapped", None, 1, "(1.weight, 1.bias)", True),
+    "norms_are_rounded_away": ("optimizer.weights-never-change", None, None, "never changed: 1.weight", False),
     "head_is_replaced": ("optimizer.weights-in-no-optimizer", None, None, "2.weight, 2.bias", True),
     "model_is_copied_after_the_optimizer": ("optimizer.weights-in-no-optimizer", None, None, "4 parameters", True),
     "layers_in_a_plain_list": ("optimizer.weights-in-no-optimizer", None, None, "blocks[0].weight", False),
@@ -58,7 +60,7 @@ def test_each_mistake_gives_its_one_finding(framework, tmp_path):
         assert "?" not in repr(cause) + repr(chinese), (cause, chinese)
         assert name == "second_optimizer_is_forgotten" or "/programs/" in cause.location.file
     assert wrong == {}
-    assert len(cases) >= len(MISTAKES) - 4 * (framework == "paddle")
+    assert len(cases) >= len(MISTAKES) - 5 * (framework == "paddle")
 
 
 @pytest.mark.parametrize("framework", ["torch", "paddle"])

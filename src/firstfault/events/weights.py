@@ -53,11 +53,12 @@ class Copies(Reading, frozen=True, kw_only=True):
     trail: tuple[tuple[int, int], ...] = ()  # a count and a hash of the sentinel, for each step since the last reading
     frames: tuple[Frame, ...] = ()
     wrapped: bool = True  # in DDP or DataParallel; if not, only the ranks' behaviour can show that they are replicas
+    beside: bool = False  # not wrapped, although their optimizer holds others that are
     synced: bool = True  # the wrapper has averaged gradients since the step before
     no_sync: bool = False
     outside: tuple[int, ...] = ()  # parameters that were added or unfrozen after the wrapper was made
     touched: bool = False  # the script has changed the sentinel between two steps
-    sharded_data: bool = False  # it has a distributed sampler, and a loss of its own
+    sharded_data: bool = False  # it has a distributed sampler, and computes a loss of its own
 
 
 class Parameters(Data, frozen=True):

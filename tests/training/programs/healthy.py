@@ -17,6 +17,7 @@ from kit import (
     case,
     clear,
     dist,
+    divide_data,
     error,
     freeze,
     fw,
@@ -84,7 +85,7 @@ def local_sgd(rank):
 
 @case(ranks=2)
 def federated_averaging(rank):
-    fw.utils.data.DistributedSampler(range(64)) if TORCH else fw.io.DistributedBatchSampler(range(64), 4)
+    divide_data()
     model = network()
     for _ in range(3):
         train(model, steps=41)
@@ -100,9 +101,11 @@ def a_model_for_each_rank(rank):
 
 @case(ranks=2)
 def expert_beside_the_wrapper(rank):
+    divide_data()
     shared, expert = Wrap(nn.Linear(8, 8)), nn.Linear(8, 2)
     optimizer = sgd([*shared.parameters(), *expert.parameters()])
     for _, x, y in batches():
+        dist.all_gather([] if not TORCH else [fw.empty_like(x), fw.empty_like(x)], x)
         update(error(expert(shared(x)), y), optimizer)
     return expert
 

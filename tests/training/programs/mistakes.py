@@ -12,6 +12,7 @@ from kit import (
     batches,
     case,
     clear,
+    divide_data,
     error,
     freeze,
     fw,
@@ -188,8 +189,23 @@ def averaged_by_hand_from_other_seeds(rank):
 
 @case(ranks=2)
 def wrapper_is_forgotten(rank):
-    fw.utils.data.DistributedSampler(range(64)) if TORCH else fw.io.DistributedBatchSampler(range(64), 4)
+    divide_data()
     train(network())
+
+
+@case(ranks=2)
+def head_beside_the_wrapper(rank):
+    divide_data()
+    norm = nn.BatchNorm1d(8) if TORCH else nn.BatchNorm1D(8)
+    train(nn.Sequential(Wrap(nn.Sequential(nn.Linear(8, 8), norm)), nn.Linear(8, 2)))
+
+
+@case(only="torch")
+def norms_are_rounded_away(rank):
+    model = nn.Sequential(nn.Linear(8, 64), nn.RMSNorm(64), nn.Linear(64, 2)).bfloat16()
+    optimizer = adam(model.parameters(), 5e-4)
+    for _, x, y in batches(80):
+        update(error(model(x.bfloat16()), y), optimizer)
 
 
 @case()

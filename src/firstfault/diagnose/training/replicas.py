@@ -112,6 +112,7 @@ class _Model:
             "forward-bypasses-wrapper": _APART_IF_BYPASSED,
             "always-no-sync": _APART_IF_LOCAL,
             "not-wrapped": _APART_IF_LOCAL,
+            "part-not-wrapped": _APART_IF_BYPASSED,
         }.get(reason, _APART)
         if reason == "gradients-differ" and not _first(parted).wrapped:
             patience = _APART_IF_LOCAL
@@ -130,6 +131,8 @@ class _Model:
         first = _first(latest)
         all_differ = len(_differing(latest)) == len(first.weights) and len(latest) == first.size
         alone = all(one.sharded_data and not one.touched and one.rates == first.rates for one in latest.values())
+        if first.beside:
+            return "part-not-wrapped" if self._alike and alone and len(latest) == first.size else ""
         return "not-wrapped" if self._alike and all_differ and alone and first.sentinel is not None else ""
 
     def _describe(self, reason: str, parted: Round, latest: Round) -> Finding:

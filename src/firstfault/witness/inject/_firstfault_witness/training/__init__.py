@@ -16,6 +16,7 @@ from _firstfault_witness.training import (
     numerics,
     states,
     timing,
+    traffic,
 )
 
 TYPE_CHECKING = False
@@ -46,6 +47,8 @@ def _start() -> None:
         numerics.start()
     if any(map(hooks.wanted, ("numerics", "replicas", "optimizer"))):
         inspection.start()
+    if hooks.wanted("replicas") or hooks.wanted("sampling"):
+        traffic.start()
     if hooks.wanted("replicas"):
         copies.start()
     if hooks.wanted("optimizer"):

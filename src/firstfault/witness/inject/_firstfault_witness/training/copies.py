@@ -8,7 +8,7 @@ from collections import deque
 from math import isfinite
 
 from _firstfault_witness import link
-from _firstfault_witness.training import inspection, models, numerics, readback
+from _firstfault_witness.training import inspection, models, numerics, readback, traffic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -89,12 +89,14 @@ def _inspecting(framework: Framework, seen: Inspection) -> None:
         return
     notes = seen.followed.notes.setdefault("copies", _Notes())
     parts: dict[int, list[Item]] = {}
+    has_wrapped = any(item.member is not None and item.member.wrapper is not None for item in seen.held)
     for item in seen.held:
-        if item.member is not None and item.trainable and item.size:
-            parts.setdefault(id(item.member.wrapper), []).append(item)
-    readings = [_describe(framework, seen, notes, items) for items in parts.values()]
+        # Alone, a parameter that is in no model is a master copy or a shard.
+        if (item.member is not None or has_wrapped) and item.trainable and item.size:
+            parts.setdefault(id(_wrapper_of(item)), []).append(item)
+    readings = [_describe(framework, seen, notes, items, has_wrapped) for items in parts.values()]
     notes.compared = any(readings)
-    notes.unwrapped = any(reading and not reading[0]["wrapped"] for reading in readings)
+    notes.unwrapped = notes.compared and not has_wrapped
     unsynced = seen.count > 1 and any(reading and not reading[0].get("synced", True) for reading in readings)
     may_be_local_sgd = unsynced or (notes.unwrapped and seen.count < _UNWRAPPED_STEPS)
     (seen.followed.needed.add if may_be_local_sgd else seen.followed.needed.discard)("replicas")
@@ -102,19 +104,33 @@ def _inspecting(framework: Framework, seen: Inspection) -> None:
         notes.inspected = seen, [reading for reading in readings if reading]
 
 
+def _wrapper_of(item: Item) -> Any:
+    return None if item.member is None else item.member.wrapper
+
+
+def _works_alone(framework: Framework) -> bool:
+    """Experts, or a classifier that is split by rank, would need the other ranks' samples in the forward pass."""
+    wrappers = [wrapper for wrapper, _ in models.wrappers()]
+    if any(len(framework.members(wrapper) or ()) != framework.world_size() for wrapper in wrappers):
+        return False
+    return traffic.state.in_forward == sum(map(framework.broadcasts, wrappers))
+
+
 def _describe(
-    framework: Framework, seen: Inspection, notes: _Notes, items: list[Item]
+    framework: Framework, seen: Inspection, notes: _Notes, items: list[Item], has_wrapped: bool
 ) -> tuple[dict[str, Any], list[Item]] | None:
-    wrapper = items[0].member.wrapper
+    wrapper = _wrapper_of(items[0])
     fields: dict[str, Any]
     if wrapper is None:
-        # Beside a wrapper, or sharded, such weights are meant to differ: experts, or a classifier split by rank.
-        if models.wrappers() or not seen.complete or any(framework.is_sharded(item.tensor) for item in items):
+        is_apart = models.wrappers() and not has_wrapped  # as a probe that each rank trains for itself
+        if is_apart or not seen.complete or any(framework.is_sharded(item.tensor) for item in items):
             return None
+        divides = models.has_distributed_sampler() and numerics.latest_loss() is not None
         fields = {
             "wrapped": False,
+            "beside": has_wrapped,
             "size": framework.world_size(),
-            "sharded_data": models.has_distributed_sampler() and numerics.latest_loss() is not None,
+            "sharded_data": divides and (not has_wrapped or _works_alone(framework)),
         }
         group = "world"
     else:

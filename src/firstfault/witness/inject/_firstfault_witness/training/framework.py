@@ -87,6 +87,10 @@ class Framework:
         """Changes with each pass whose gradients the wrapper averages."""
         raise NotImplementedError
 
+    def broadcasts(self, wrapper: Any) -> int:
+        """The collectives with which it copies rank 0's buffers in a forward pass."""
+        raise NotImplementedError
+
     def keeps_copies_equal(self, wrapper: Any) -> bool:
         raise NotImplementedError
 

@@ -106,6 +106,9 @@ class Paddle(Framework):
     def pass_mark(self, wrapper: Any) -> object:
         return self.passes.get(wrapper).get("count")
 
+    def broadcasts(self, wrapper: Any) -> int:
+        return 0
+
     def keeps_copies_equal(self, wrapper: Any) -> bool:
         return True
 

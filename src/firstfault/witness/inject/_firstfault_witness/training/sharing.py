@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import sys
 
-from _firstfault_witness import identity, link, paddle_groups, stacks
+from _firstfault_witness import identity, link
 from _firstfault_witness.taps import OnLookup
-from _firstfault_witness.training import clock, digests, hooks, loaders, models, samplers
+from _firstfault_witness.training import clock, digests, hooks, loaders, models, samplers, traffic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_STEPS = 3  # whose collectives are counted
 _BATCHES = 64  # of a pass, which may be no training at all
 _NODES = 20_000  # of the graph, or of the tree of modules
 _EXCHANGES = ("all_gather", "all_reduce", "all_to_all", "alltoall", "reduce_scatter", "isend", "irecv")
@@ -25,9 +24,6 @@ _WRAPPERS = (  # and a method that each looks up in its `forward`
 class _State:
     def __init__(self) -> None:
         self.backwards = 0
-        self.calls: int | None = None  # collectives, when the latest step ended or its backward pass began
-        self.quiet = False
-        self.averages = False
         self.exchanges = False
         self.loaded = 0  # elements in the largest tensor of a recent batch
         self.whole = False
@@ -40,7 +36,6 @@ _state = _State()
 def start() -> None:
     loaders.at_batch.add(_batch)
     clock.at_backward.add(_backward)
-    clock.at_tick.add(_tick)
     clock.at_fork.add(_forget)
 
 
@@ -49,19 +44,10 @@ def _batch(run: loaders.Pass, _: object, batch: Any) -> None:
         _state.loaded = digests.largest(batch)
 
 
-def _tick(_: bool) -> None:
-    if clock.state.steps <= _STEPS:
-        before, _state.calls = _state.calls, _collectives()
-        _state.averages = _state.averages or (before is not None and before != _state.calls)
-
-
 def _backward(framework: Any, loss: Any) -> None:
     _state.backwards += 1
     if _state.taps:
         _untap()
-    if clock.state.steps < _STEPS and clock.state.backwards == clock.state.backwards_at_tick + 1:
-        before, _state.calls = _state.calls, _collectives()
-        _state.quiet = _state.quiet or (before is not None and before == _state.calls)
     if _state.backwards == 1 and any(map(identity.has_joined, ("torch", "paddle"))):
         _state.exchanges = _has_exchange(loss)
         if not any(_knows_its_rank(framework, wrapper) for wrapper, _ in models.wrappers()):
@@ -69,29 +55,16 @@ def _backward(framework: Any, loss: Any) -> None:
     if _state.backwards < 2:
         return
     loaders.at_batch.remove(_batch)
-    if clock.state.steps >= _STEPS:
+    if clock.state.steps >= traffic.STEPS:
         clock.at_backward.remove(_backward)
-        clock.at_tick.remove(_tick)
         tell()
 
 
 def tell() -> None:
-    facts = {name: getattr(_state, name) for name in ("whole", "exchanges", "quiet", "averages")}
+    facts = {"whole": _state.whole, "exchanges": _state.exchanges, "averages": traffic.state.averages}
+    facts["quiet"] = traffic.state.in_forward == 0
     facts["has_loader"] = loaders.state.training is not None
     link.send("sharing", {"groups": models.replica_groups(), **facts, "frames": hooks.here()})
-
-
-def _collectives() -> int | None:
-    """That this rank has begun, in all groups. None with a backend that does not count them."""
-    count: int = sum(group["enqueued"] for group in paddle_groups.read(False))
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-    for group in list(getattr(world, "pg_map", ())):
-        try:
-            count += group._get_sequence_number_for_group()
-        except (RuntimeError, AttributeError) as error:
-            stacks.reraise_if_theirs(error)
-            return None
-    return count
 
 
 def _knows_its_rank(framework: Any, wrapper: Any) -> bool:

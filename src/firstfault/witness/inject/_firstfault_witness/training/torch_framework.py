@@ -121,6 +121,9 @@ class Torch(Framework):
         """The nanoseconds at which each gradient was ready."""
         return hash(tuple(wrapper.reducer.get_backward_stats()))
 
+    def broadcasts(self, wrapper: Any) -> int:
+        return len({buffer.dtype for buffer in wrapper.modules_buffers}) if wrapper.will_sync_module_buffers() else 0
+
     def keeps_copies_equal(self, wrapper: Any) -> bool:
         """Under `Join`, a rank that has run out of data stops stepping."""
         known = vars(wrapper)

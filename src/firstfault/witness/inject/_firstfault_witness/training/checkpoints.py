@@ -58,7 +58,7 @@ class _Transfer(contents.Contents):
 class _State:
     def __init__(self) -> None:
         self.under_way: dict[int, _Transfer] = {}  # by thread
-        self.restoring: dict[int, Call] = {}
+        self.restoring: dict[int, int] = {}  # the id of the call, which holds the script's tensors
         self.saves = 0
         self.reports: Counter[object] = Counter()
         self.unsettled: deque[_Transfer] = deque(maxlen=_UNSETTLED)  # may yet be renamed
@@ -77,6 +77,8 @@ def is_saving(thread: int) -> bool:
 def watch_torch(torch: Any) -> None:
     _watch_common()
     _follow("torch.serialization", "save", _save(0, 1, ("obj",), ("f",)), "torch")
+    # TorchScript knows `torch.save` by its id.
+    when_imported("torch.jit._builtins", hooks.guarded(lambda known: known._register_builtin(torch.save, "aten::save")))
     _follow("torch.serialization", "load", _load(0, ("f",)), "torch")
     places = ("checkpoint_id", "storage_writer", "storage_reader")
     for name in ("save", "save_state_dict", "async_save"):
@@ -107,24 +109,27 @@ def watch_paddle(paddle: Any) -> None:
 def _watch_common() -> None:
     clock.at_exit.add(_settle)
     clock.at_fork.add(_forget)
-    for flavour in ("torch", "paddle", "numpy"):
+    # A function that the script has imported already could no longer be pickled by its name.
+    for flavour in ("torch", "paddle") if "safetensors.numpy" in sys.modules else ("torch", "paddle", "numpy"):
         _follow("safetensors." + flavour, "save_file", _save(0, 1, ("tensors", "tensor_dict"), ("filename",)))
         _follow("safetensors." + flavour, "load_file", _load(0, ("filename",)))
-    _follow("pickle", "dump", _save(0, 1, ("obj",), ("file",)))
-    for name in ("save", "savez", "savez_compressed"):
-        _follow("numpy", name, _save(None, 0, (), ("file",)))
+    _follow("pickle", "dump", _save(0, 1, ("obj",), ("file",)), rationed=True)
+    # So NumPy's `save` and `savez` stay themselves, and what they call is followed.
+    _follow("numpy.lib.format", "write_array", _save(1, 0, ("array",), ("fp",)), rationed=True)
+    for module in ("numpy.lib._npyio_impl", "numpy.lib.npyio"):  # by the release
+        _follow(module, "_savez", _save(None, 0, (), ("file",)), rationed=True)
 
 
 if TYPE_CHECKING:
     _Hooks = tuple[Callable[[Call], None], Callable[[Call], None]]
 
 
-def _follow(module: str, name: str, pair: _Hooks, *aliases: str) -> None:
+def _follow(module: str, name: str, pair: _Hooks, *aliases: str, rationed: bool = False) -> None:
     """Aliases are modules that import the name before we can replace it."""
 
     def replace(owner: Any) -> None:
         original = vars(owner).get(name)
-        _follow_in(owner, name, pair)
+        _follow_in(owner, name, pair, rationed)
         for alias in map(sys.modules.get, aliases):
             if alias is not None and original is not None and vars(alias).get(name) is original:
                 setattr(alias, name, getattr(owner, name))
@@ -132,9 +137,11 @@ def _follow(module: str, name: str, pair: _Hooks, *aliases: str) -> None:
     when_imported(module, replace)
 
 
-def _follow_in(owner: Any, name: str, pair: _Hooks) -> None:
+def _follow_in(owner: Any, name: str, pair: _Hooks, rationed: bool = False) -> None:
     if name in vars(owner) and type(vars(owner)[name]) is not Followed:
-        Followed(owner, name, *map(hooks.outside_compiler, pair))
+        followed = Followed(owner, name, *map(hooks.outside_compiler, pair))
+        if rationed:
+            followed.ration()
 
 
 def _nothing(call: Call) -> None:
@@ -211,9 +218,8 @@ def _future_ended(transfer: _Transfer, future: Any) -> None:
 
 def _written(transfer: _Transfer) -> None:
     if os.path.isabs(transfer.path):
-        if not _inode(transfer.path):  # NumPy adds these
-            endings = (ending for ending in (".npy", ".npz") if _inode(transfer.path + ending))
-            transfer.path += next(endings, "")
+        if not _inode(transfer.path) and _inode(transfer.path + ".npz"):  # NumPy adds it
+            transfer.path += ".npz"
         transfer.inodes = _inode(transfer.path), _inode(os.path.dirname(transfer.path))
         _state.unsettled.append(transfer)
         clock.at_tick.add(_settle)
@@ -291,10 +297,10 @@ def _load(place_at: int, places: tuple[str, ...]) -> _Hooks:
 def _restore(part: str) -> _Hooks:
     def begin(call: Call) -> None:
         if (part == "optimizer" or clock.state.steps < OPENING) and not role.is_helper():
-            _state.restoring.setdefault(get_ident(), call)
+            _state.restoring.setdefault(get_ident(), id(call))
 
     def end(call: Call) -> None:
-        if _state.restoring.get(get_ident()) is not call:
+        if _state.restoring.get(get_ident()) != id(call):
             return
         del _state.restoring[get_ident()]
         if get_ident() in _state.under_way:  # a distributed checkpoint restores the objects that it is given

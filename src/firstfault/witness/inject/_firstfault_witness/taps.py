@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from _functools import partial  # type: ignore[import-not-found]
+from _operator import getitem
 from _weakref import ref
 
 from _firstfault_witness import link, stacks, text
@@ -177,7 +178,7 @@ class OnLookup(_StandIn):
     """Calls `notice(instance)` whenever an instance looks this method up."""
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is not None:
+        if instance is not None and not issubclass(type(instance), type):  # `inspect` binds `__init__` to the class
             self._notice(instance)
         return self.__wrapped__.__get__(instance, owner)
 
@@ -185,6 +186,21 @@ class OnLookup(_StandIn):
     def __call__(self) -> Any:
         """For those who take it from the class's dictionary, as `mock` and `wrapt` do."""
         return self.__wrapped__
+
+
+class InClass(OnLookup):
+    """For a class that may be the script's own. cloudpickle and dill store such a class whole, and get the original."""
+
+    def __init__(self, owner: type, name: str, notice: Callable[..., Any]) -> None:
+        super().__init__(owner, name, notice)
+        self.__module__ = self.__wrapped__.__module__
+
+    @property
+    def __dict__(self) -> Any:  # type: ignore[override]
+        return self.__wrapped__.__dict__
+
+    def __reduce__(self) -> Any:
+        return getitem, ((self.__wrapped__,), 0)
 
 
 class _ImportWatcher:

@@ -6,7 +6,7 @@ from _functools import partial  # type: ignore[import-not-found]
 from math import isfinite
 
 from _firstfault_witness import link
-from _firstfault_witness.taps import OnLookup, keep_from_compiler
+from _firstfault_witness.taps import InClass, OnLookup, keep_from_compiler
 from _firstfault_witness.training import clearing, clock, inspection, models, numerics
 from _firstfault_witness.training.framework import SAMPLE
 from _firstfault_witness.training.inspection import Item
@@ -51,7 +51,7 @@ class _Notes:
         self.fields: dict[str, Any] = {}
 
 
-_tapped: list[tuple[type, Any]] = []  # classes, and the `forward` that each had of its own
+_tapped: list[tuple[Any, InClass]] = []  # classes, and what stands for the `forward` of each
 _listening: list[tuple[set[int], set[int]]] = []  # the owners to listen for, and where to note them
 _latest: dict[int, tuple[Followed, _Notes]] = {}
 
@@ -166,9 +166,9 @@ def _listen(framework: Framework, seen: Inspection, notes: _Notes) -> None:
     _listening[:] = [(set(notes.owners.values()), notes.called)]
     # On the class, since a hook on the module would be pickled with it.
     for kind in list({type(item.member.owner): None for item in unfed})[:_MOST_CLASSES]:
-        if type(getattr(kind, "forward", None)).__name__ == "function":
-            _tapped.append((kind, vars(kind).get("forward")))
-            OnLookup(kind, "forward", _forward_called)
+        home = next((base for base in kind.__mro__ if "forward" in vars(base)), object)
+        if type(vars(home).get("forward")).__name__ == "function":
+            _tapped.append((home, InClass(home, "forward", _forward_called)))
 
 
 def _forward_called(module: Any) -> None:
@@ -179,13 +179,9 @@ def _forward_called(module: Any) -> None:
 
 def _stop_listening() -> None:
     while _tapped:
-        kind, own = _tapped.pop()
-        if type(vars(kind).get("forward")) is not OnLookup:
-            continue
-        if own is None:
-            del kind.forward  # type: ignore[attr-defined]
-        else:
-            kind.forward = own  # type: ignore[attr-defined]
+        kind, tap = _tapped.pop()
+        if vars(kind).get("forward") is tap:
+            kind.forward = tap.__wrapped__
 
 
 def _inspected(seen: Inspection, notes: _Notes, kinds: dict[int, str], facts: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from sys import _getframe
 
-from _firstfault_witness.taps import OnLookup, disguise, hide_frame, when_imported
+from _firstfault_witness.taps import InClass, OnLookup, disguise, hide_frame, when_imported
 from _firstfault_witness.training import clock, hooks, inspection, models, numerics
 from _firstfault_witness.training.paddle_framework import Paddle
 
@@ -24,6 +24,13 @@ _STEPPING_WRAPPERS = {
 }
 
 
+class _ScriptsMethod(InClass):
+    """A wrapper in the script's own class would be pickled with it."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self.__wrapped__ if instance is None else self._notice.__get__(instance, owner)
+
+
 class _Steps:
     """One optimizer's step may call its base class's, or another's. Only the outermost counts."""
 
@@ -32,7 +39,6 @@ class _Steps:
         self._is_eager = paddle.in_dynamic_mode
         self._depth = 0
         self._ended = hooks.guarded(clock.step_ended)
-        self._wrappers: set[object] = set()
 
     def optimizer_made(self, optimizer: Any) -> None:
         if not self._is_eager():  # a static graph steps inside the executor
@@ -43,8 +49,13 @@ class _Steps:
         for name in ("step", "minimize"):
             # In the class that defines it, so that the script can still replace it there.
             owner = next(cls for cls in type(optimizer).__mro__ if name in vars(cls))
-            if vars(owner)[name] not in self._wrappers and type(vars(owner)[name]).__name__ == "function":
-                setattr(owner, name, self._counting(name, vars(owner)[name]))
+            original = vars(owner)[name]
+            if type(original).__name__ != "function" or original.__globals__ is globals():
+                continue
+            if owner.__module__.startswith("paddle."):
+                setattr(owner, name, self._counting(name, original))
+            else:
+                _ScriptsMethod(owner, name, self._counting(name, original))
 
     def watch_wrappers(self, module: Any) -> None:
         for name in _STEPPING_WRAPPERS[module.__name__.partition(".fleet.")[2]]:
@@ -56,7 +67,7 @@ class _Steps:
         def method(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
             counts = not self._depth and self._is_eager()
             inner = optimizer
-            while "_inner_opt" in vars(inner):
+            while getattr(inner, "__dict__", {}).get("_inner_opt") is not None:
                 inner = inner._inner_opt
             if counts:
                 clock.before_step(self._framework, inner, name == "step" and bool(arguments or keywords))
@@ -73,7 +84,6 @@ class _Steps:
             return result
 
         disguise(method, original, name)
-        self._wrappers.add(method)
         return method
 
     def backward(self, output: Any) -> None:
@@ -119,7 +129,7 @@ def _watch_autograd(autograd: Any, notice: Callable[[Any], None]) -> None:
             raise
 
     disguise(backward, original, "backward")
-    autograd.backward = backward
+    autograd.backward = sys.modules[original.__module__].backward = backward  # type: ignore[attr-defined]
 
 
 def _watch_models(paddle: Any, core: Any, framework: Paddle) -> None:

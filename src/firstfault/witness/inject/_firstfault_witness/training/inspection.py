@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from _firstfault_witness.training.readback import Values
 
 _MOST_FOLLOWED = 6  # optimizers; some scripts have one for each parameter
+_MOST_EVER = 32  # the first steps of each are dear, and a sweep may train thousands of small models
+_MOST_MODULES = 10_000  # and a few for each of the optimizer's tensors. With more alive, no census is taken
 _MOST_READ = 1024  # tensors in one inspection
 _FEW, _SEVERAL = 32, 128  # tensors
 _LOOK_EVERY = 16  # steps; inspections fall on multiples of it, once close attention has ended
@@ -131,6 +133,7 @@ _optimizers: dict[int, Followed] = {}
 
 class _State:
     made = 0
+    followed = 0
     begun = 0
 
 
@@ -170,8 +173,9 @@ def _before(framework: Framework, optimizer: Any, closure: bool) -> None:
     followed = _optimizers.get(id(optimizer)) or optimizer_made(optimizer)
     followed.count += 1
     _State.begun += 1
-    if followed.count == 1:
-        followed.active = len(_optimizers) < 64 and sum(one.active for one in _optimizers.values()) < _MOST_FOLLOWED
+    if followed.count == 1 and _State.followed < _MOST_EVER and len(_optimizers) < 64:
+        followed.active = sum(one.active for one in list(_optimizers.values())) < _MOST_FOLLOWED
+        _State.followed += followed.active
     followed.looked = followed.active and followed.count >= followed.next_look
     if followed.looked:
         followed.closure = closure
@@ -190,21 +194,22 @@ def _after(framework: Framework, optimizer: Any) -> None:
         inspect(framework, followed, optimizer)
     step_ends(framework, followed, optimizer)
     followed.plan()
-    soon = any(one.active and one.next_look == one.count + 1 for one in _optimizers.values())
+    soon = any(one.active and one.next_look == one.count + 1 for one in list(_optimizers.values()))
     (clock.at_backward.add if soon else clock.at_backward.remove)(backward_begins)
 
 
 def inspect(framework: Framework, followed: Followed, optimizer: Any) -> None:
     if not framework.may_read():
         return
-    inspection = Inspection(followed, models.census(framework))
-    inspection.rates = framework.rates(optimizer)
     places = [
         (group, place, tensor)
         for group, tensors in enumerate(framework.groups(optimizer))
         for place, tensor in enumerate(tensors)
     ]
     followed.tensors = len(places)
+    is_crowded = models.count() > _MOST_MODULES + 4 * len(places)
+    inspection = Inspection(followed, {} if is_crowded else models.census(framework))
+    inspection.rates = framework.rates(optimizer)
     sentinel, is_vector = None, False
     for group, place, tensor in spread(places, _MOST_READ):
         facts, member = framework.describe(tensor), inspection.census.get(id(tensor))

@@ -97,6 +97,10 @@ def replica_groups() -> list[tuple[int, ...]]:
     return list({tuple(group): None for group in groups if group and len(group) > 1})
 
 
+def count() -> int:
+    return len(_modules)
+
+
 def census(framework: Framework) -> dict[int, Member]:
     """Every parameter of every model, by its id. To be dropped before the script goes on."""
     modules = _alive()

@@ -154,6 +154,8 @@ def _array(part: Any) -> Column | None:
     if torch and kind is torch.Tensor:
         if part.device.type != "cpu" or part.layout != torch.strided or getattr(part, "is_nested", False):
             return None
+        if part.is_quantized or _is_freed(part):
+            return None
     elif not (paddle and kind is paddle.Tensor and _is_paddle_on_host(part)):
         return None
     shape, item = tuple(part.shape), part.element_size()
@@ -164,6 +166,15 @@ def _array(part: Any) -> Column | None:
         part = part.detach().contiguous()
     address = part.data_ptr()
     return Column(part, shape, not part.is_floating_point(), address, size, item) if address or not size else None
+
+
+def _is_freed(tensor: Any) -> bool:
+    """A view keeps its shape and offset when its storage is made smaller."""
+    if not hasattr(tensor, "untyped_storage"):  # before torch 2
+        return False
+    last = sum([(length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride())])
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    return bool(tensor.numel() and needed > tensor.untyped_storage().nbytes())
 
 
 def _is_paddle_on_host(tensor: Any) -> bool:

@@ -43,8 +43,8 @@ class Moment:
             try:
                 action(*arguments)
             except Exception as error:
+                give_up(action, error)  # first, since the error may be a signal handler's
                 self.remove(action)
-                give_up(action, error)
 
 
 def guarded(action: Callable[..., object]) -> Moment:

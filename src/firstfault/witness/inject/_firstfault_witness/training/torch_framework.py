@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from _firstfault_witness import stacks
+from _firstfault_witness.training import hooks
 from _firstfault_witness.training.framework import SAMPLE, Framework, stride_for
 
 TYPE_CHECKING = False
@@ -31,7 +33,8 @@ class Torch(Framework):
         return [rate if type(rate) is float else self._number(rate) for rate in rates]
 
     def _number(self, value: Any) -> float | None:
-        on_host = type(value) is self._torch.Tensor and value.is_cpu and value.numel() == 1 and self.may_read()
+        on_host = type(value) is self._torch.Tensor and value.is_cpu and value.numel() == 1
+        on_host = on_host and hooks.reads_tensors() and self.may_read()
         return float(value.item()) if on_host else float(value) if isinstance(value, (int, float)) else None
 
     def overflow(self, optimizer: Any) -> Any:
@@ -162,7 +165,8 @@ class Torch(Framework):
             if size == 1 and self.on_host(tensor) and type(tensor) is self._torch.Tensor:  # the loss
                 return [tensor.item()]
             view = tensor.detach().as_strided((min(size, SAMPLE),), (stride_for(size),))
-        except RuntimeError:
+        except RuntimeError as error:
+            stacks.reraise_if_theirs(error)
             return None
         return None if not size else view.tolist() if self.on_host(view) else view
 

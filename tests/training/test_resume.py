@@ -114,6 +114,14 @@ def test_a_search_for_the_rate_may_come_before_the_resume():
     assert found(earlier, [state(), state(after="restore", step=100)], steps=130)
 
 
+def test_a_search_as_long_as_the_saved_training_is_no_replay_of_it():
+    earlier = [state(), state(step=100, optimizer=2), *checkpoint(200, number=1, optimizer=2)]
+    resumed = state(version=200, step=100, optimizer=2, has_state=True)
+
+    assert found(earlier, [state(), resumed], steps=130)
+    assert found(earlier, [state(), replace(GIVEN, step=100), resumed], steps=130) == []
+
+
 def test_the_next_job_of_a_watched_command_is_no_restart():
     watched = [Launched(mode="watch", command=(), cwd="/"), *FIRST]
 

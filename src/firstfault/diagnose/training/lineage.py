@@ -88,7 +88,8 @@ class Lineage:
         for point in reversed(peers):
             if _is_same(point.state, state):
                 replayed = state.after == "start" and state.step == point.steps > 1  # a seeded job, from scratch
-                return None if replayed else Match(point, "same")
+                restored = any(isinstance(event, Restored) and event.step == state.step for event in events)
+                return None if replayed and not restored else Match(point, "same")
         latest = peers[-1]
         start = next((point for point in peers if point.state is latest.root), None)
         if start and _is_reset(state, start, [point for point in peers if not point.is_root]):

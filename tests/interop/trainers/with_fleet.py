@@ -66,7 +66,6 @@ for epoch in range(outcome.STEPS // len(loader)):
     sampler.set_epoch(epoch)
     for batch in loader:
         rates.append(schedule.get_lr())
-        losses.append(
-            model.train_batch(batch, optimizer, schedule).item() if KIND == "pp" else train_batch(batch)
-        )  # FAULT
+        loss = model.train_batch(batch, optimizer, schedule) if KIND == "pp" else train_batch(batch)  # FAULT
+        losses.append(float(loss))
 outcome.save(losses, rates, [weight.numpy() for weight in model.parameters()])

@@ -105,6 +105,8 @@ class Torch(Framework):
         names = [cls.__name__ for cls in type(module).__mro__]
         if "DistributedDataParallel" in names or "FullyShardedDataParallel" in names:
             groups = [vars(module).get("process_group")]
+        elif "DeepSpeedEngine" in names:
+            groups = [vars(module).get("data_parallel_group")]
         elif "FSDPModule" in names:
             state = module._get_fsdp_state()
             sharded = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]

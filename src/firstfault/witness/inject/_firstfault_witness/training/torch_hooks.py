@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from sys import _getframe
 
-from _firstfault_witness.taps import OnLookup, disguise, hide_frame, keep_from_compiler
+from _firstfault_witness.taps import OnLookup, disguise, hide_frame, keep_from_compiler, when_imported
 from _firstfault_witness.training import clock, hooks, inspection, models, numerics
 from _firstfault_witness.training.torch_framework import Torch
 from _firstfault_witness.training.traced_steps import TracedSteps
@@ -109,4 +109,10 @@ def _watch_models(torch: Any, framework: Torch) -> None:
     keep_from_compiler(registered, models.module_made)
     wrapper = torch.nn.parallel.DistributedDataParallel
     OnLookup(wrapper, "_ddp_init_helper", hooks.guarded(lambda made: models.wrapper_made(framework, made)))
+    when_imported("deepspeed.runtime.engine", hooks.guarded(_watch_deepspeed))
     OnLookup(torch.utils.data.DistributedSampler, "__init__", models.sampler_made)
+
+
+def _watch_deepspeed(engines: Any) -> None:
+    """Its engine puts the model into its own table, where no registration hook sees it."""
+    OnLookup(engines.DeepSpeedEngine, "_configure_distributed_model", models.module_made)

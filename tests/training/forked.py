@@ -11,6 +11,8 @@ from firstfault import catalogue
 from firstfault.diagnose import findings
 from firstfault.diagnose.training.examiner import Examiner
 from firstfault.diagnose.training.merging import follows_from_nan
+from firstfault.diagnose.scene import Scene
+from firstfault.events.logged import Setting
 from firstfault.events.training import FINDING_FAMILIES, Reading, Steps
 from firstfault.witness.server import WitnessServer
 from jobs import JOB_PYTHON
@@ -24,7 +26,7 @@ class Case:
         self.codes, self.results = outcome["codes"], outcome["results"]
         ranks = {pid: rank for rank, pid in enumerate(outcome["pids"])}
         self.readings = [replace(e, rank=ranks[e.pid]) for e in events if isinstance(e, Reading) and e.pid in ranks]
-        self._tags = frozenset([framework])
+        self._scene = Scene([Setting(tags=(framework,))])
 
     def findings(self, *, finished=True):
         """As the launcher would give them: asked after each reading, and never withdrawn."""
@@ -37,7 +39,7 @@ class Case:
         return [one for one in found.values() if not follows_from_nan(one, found.values())]
 
     def worded(self, lang):
-        return [findings.worded(one, self._tags, catalogue.load(), lang) for one in self.findings()]
+        return [findings.worded(one, self._scene, catalogue.load(), lang) for one in self.findings()]
 
     def clock(self, rank=0):
         return [one for one in self.readings if isinstance(one, Steps) and one.rank == rank]

@@ -57,6 +57,12 @@ def test_a_loader_that_is_slow_on_all_ranks_names_none():
     assert (finding.values["share"], finding.values["each"], finding.frames) == ("60%", "60 ms", (LINE,))
 
 
+@pytest.mark.parametrize(("epoch", "advice"), [(9, "persistent_workers"), (900, "do not keep up")])
+def test_more_workers_are_not_the_first_advice_for_short_epochs(epoch, advice):
+    [finding] = Run([window(spent={"loader": 0.6}, workers=2, into_epoch=epoch)] * 12).found
+    assert advice in findings.worded(finding, Scene(()), catalogue.load(), "en").fixes[0]
+
+
 def test_a_straggler_is_named_with_the_line_that_only_it_spends_time_at():
     [finding] = Run([WAITING] * 12, [LATE] * 12, [WAITING] * 12).found
     assert (finding.id, finding.rank, finding.values["share"], finding.frames) == ("slow.straggler", 1, "60%", (LINE,))

@@ -19,6 +19,7 @@ class Timing(Reading, frozen=True, kw_only=True):
     steps: int = 1
     batches: int = 0
     workers: int = 0  # of the loader that it trains from
+    into_epoch: int = 0  # the batches that it has had from that loader in this epoch
     seconds: float = 0.0
     cpu: float = 0.0  # seconds for which it ran
     spent: dict[str, float] = {}  # measured seconds: `loader`, `save`, and `compile` for all but first compilations

@@ -59,9 +59,13 @@ def joined(events: Iterable[Event]) -> list[Steps]:
 
 
 def abridged(events: Sequence[Event], nodes: int) -> list[Event]:
-    """For the other nodes: every rank's totals, but only the first rank's curves, and coarser in a larger job."""
-    first = min((event.rank or 0 for event in events if isinstance(event, Steps)), default=0)
-    points = max(8, POINTS // (1 if first == 0 else nodes))
+    """For the other nodes: every rank's totals, but only one rank's curves, and coarser in a larger job.
+
+    That is the first rank with a loss, which in a pipeline only the last stage has.
+    """
+    clocks = [event for event in events if isinstance(event, Steps)]
+    first = min((clock.rank or 0 for clock in [clock for clock in clocks if clock.losses] or clocks), default=0)
+    points = max(8, POINTS // (1 if any(not clock.rank for clock in clocks) else nodes))
     return [
         thinned(event, points if (event.rank or 0) == first else 0) if isinstance(event, Steps) else event
         for event in events

@@ -29,6 +29,7 @@ _SECONDS_A_STEP, _SECONDS_A_BATCH, _SECONDS_IN_A_TOY = 0.01, 0.003, 60.0
 _RECURS = 3
 _RECOMPILES = 5  # a last short batch, an evaluation and a shape that turns dynamic each take one
 _RECOMPILES_SO_FAR = 16  # torch gives up on a function after 8, and a set of bucket sizes runs out
+_SHORT_EPOCH = 50  # batches, beside which starting the workers takes long
 _MORE_WORK = 1.25  # of a straggler, against a rank that waits for it
 _DEVIATIONS = 4.0  # between their shares of looks that found them waiting
 # While the job runs, the loss must have lasted for a tenth of the job, within these bounds, and after its warm-up.
@@ -259,6 +260,9 @@ def _spending(kind: str, spans: Mapping[int, Span]) -> Finding | None:
     elif kind == "loader":
         by_hand = span.total(partial(_spent, kind, 1.0)) < loss.seconds / 4
         values["by_hand" if by_hand else "workers" if span.has_workers else "no_workers"] = "yes"
+        epoch = max(window.into_epoch for window in span.windows)
+        if span.has_workers and 0 < epoch <= min(_SHORT_EPOCH, span.batches / _RECURS):
+            values["short_epochs"] = str(epoch)
     if span.on_device and loss.measured and kind != "compile":
         values["on_host"] = units.duration(span.total(measure), "en")
     some = len(ranks) < len(spans)

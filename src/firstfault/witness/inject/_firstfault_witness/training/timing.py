@@ -182,6 +182,7 @@ def _reading(start: _Totals, end: _Totals, looks: _Looks) -> dict[str, Any]:
         "steps": end.step - start.step,
         "batches": end.batches - start.batches,
         "workers": getattr(loaders.state.training, "workers", 0),
+        "into_epoch": getattr(loaders.state.training, "batches", 0),
         "seconds": round(end.at - start.at, 4),
         "cpu": round(end.cpu - start.cpu, 4),
         "spent": spent,

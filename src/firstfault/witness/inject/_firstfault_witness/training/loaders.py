@@ -6,6 +6,7 @@ No frame of ours is on the stack while a loader runs, so tracebacks and the line
 from __future__ import annotations
 
 import sys
+from _functools import partial  # type: ignore[import-not-found]
 from _thread import get_ident
 from _weakref import ref
 from collections import deque
@@ -49,7 +50,7 @@ class State:
     def __init__(self) -> None:
         self.training: Pass | None = None  # the latest that was trained on
         self.training_wait = 0.0  # seconds of the clock's `loader` that were not for evaluation
-        self.calls: dict[int, tuple[float, object]] = {}  # by thread: when its outermost call began
+        self.calls: dict[int, tuple[float, Pass | None, object]] = {}  # by thread: its outermost call, and when it began
         self.feeding: list[Pass] = []  # those read for the coming backward pass, the latest last
         self.backwards = 0  # the clock's count when that list was begun
         self.previous = 0  # and the list before
@@ -58,16 +59,14 @@ class State:
 
 state = State()
 _passes = PerObject()  # by iterator
-
-
-def is_waiting(thread: int) -> bool:
-    """Whether that thread is in a loader now. Any thread may ask."""
-    return thread in state.calls
+_raised_at: dict[int, float] = {}  # by thread, until it next comes by
+# The callback of a weak reference. It runs no Python code, where a signal handler's exception would be lost.
+_note_raise = partial(next, map(_raised_at.__setitem__, iter(get_ident, None), iter(monotonic, None)))
 
 
 def watch_torch(torch: Any) -> None:
     def watch(module: Any) -> None:
-        _follow(module.DataLoader, [module._BaseDataLoaderIter], torch.is_grad_enabled)
+        _follow(module.DataLoader, "_get_iterator", [module._BaseDataLoaderIter], torch.is_grad_enabled)
         module._BaseDataLoaderIter._sampler_iter = _SamplerSlot(lambda _, sampler: sampler)
         # torchdata saves the state of the sampler's iterator, so that one stays itself.
         _Followed(module._BaseDataLoaderIter, "_next_index", _draw)
@@ -79,19 +78,23 @@ def watch_paddle(paddle: Any) -> None:
     module = sys.modules.get("paddle.io.dataloader.dataloader_iter")
     if module is not None:
         kinds = [module._DataLoaderIterSingleProcess, module._DataLoaderIterMultiProcess]
-        _follow(paddle.io.DataLoader, kinds, paddle.is_grad_enabled)
+        _follow(kinds[1], "_init_workers", kinds, paddle.is_grad_enabled)
         module._DataLoaderIterBase._sampler_iter = _SamplerSlot(lambda run, sampler: map(_noting(run), sampler))
 
 
-def _follow(loader: type, iterators: list[type], has_grad: Callable[[], bool]) -> None:
-    _Followed(loader, "__iter__", lambda method, _: _Call(None, has_grad).around(method))
+def _follow(owner: type, starting: str, iterators: list[type], has_grad: Callable[[], bool]) -> None:
+    """Not `__iter__`: an interrupt while Python looks that up becomes "object is not iterable"."""
+    _Followed(owner, starting, lambda method, _: _Call(None, has_grad).around(method))
     for kind in iterators:
         _Followed(kind, "__next__", lambda method, iterator: _Call(iterator, has_grad).around(method))
     clock.at_backward.add(_backward_begins)
+    clock.at_exit.add(_raise)
     clock.at_fork.add(_forget)
 
 
 def _forget() -> None:
+    _raise()
+    _raised_at.clear()
     vars(state).update(vars(State()), calls={key: call for key, call in state.calls.items() if key == get_ident()})
 
 
@@ -122,6 +125,9 @@ class _SamplerSlot:
         run = _passes.setdefault(iterator)["pass"] = Pass(getattr(iterator, "_num_workers", 0))
         vars(iterator)["_sampler_iter"] = sampler if sampler is None else self._follow(run, sampler)
 
+    def __delete__(self, iterator: Any) -> None:
+        vars(iterator).pop("_sampler_iter", None)
+
 
 def _noting(run: Pass | None) -> Callable[[Any], Any]:
     def note(indices: Any) -> Any:
@@ -149,6 +155,9 @@ class _Call:
         return map(self.leave, map(method.__func__, map(self.enter, (method.__self__,))))
 
     def enter(self, instance: Any) -> Any:
+        self.instance = instance
+        if _raised_at:
+            _raised()
         if get_ident() not in state.calls:  # a worker that was forked inside a call stays inside it
             _entered(self)
         return instance
@@ -170,8 +179,8 @@ def _enter(call: _Call) -> None:
         if not state.unanswered:
             clock.batch_requested()
         state.unanswered = True
-    thread, call.outermost = get_ident(), True
-    state.calls[thread] = monotonic(), ref(call, lambda _: _raised(thread, run))
+    call.outermost = True
+    state.calls[get_ident()] = monotonic(), run, ref(call, _note_raise)
 
 
 def _is_in_worker() -> bool:
@@ -186,15 +195,20 @@ def _is_loader(frame: Any) -> bool:
     return stacks.name_of(frame)[0].startswith(("torch.utils.data.", "torchdata.", "paddle.io."))
 
 
-def _end(thread: int) -> float:
-    """The seconds of this call that the clock has counted."""
+def _end(began: float, ended: float) -> float:
+    """The seconds of a call that the clock has counted."""
     before = clock.state.spent.get("loader", 0.0)
-    clock.spend("loader", monotonic() - state.calls.pop(thread)[0])
+    clock.spend("loader", ended - began)
     return clock.state.spent.get("loader", 0.0) - before
 
 
-def _raise(thread: int, run: Pass | None) -> None:
-    seconds = _end(thread)
+def _raise() -> None:
+    """Accounts for this thread's latest call, if that raised."""
+    ended = _raised_at.pop(get_ident(), None)
+    if ended is None or get_ident() not in state.calls:
+        return
+    began, run, _ = state.calls.pop(get_ident())
+    seconds = _end(began, ended)
     if run is not None:
         run.ended = True
         if run.drawn:  # the script may catch the error and ask for the next batch
@@ -204,8 +218,8 @@ def _raise(thread: int, run: Pass | None) -> None:
 
 
 def _return(call: _Call, result: Any) -> None:
-    seconds = _end(get_ident())
-    run = _passes.get(result if call.iterator is None else call.iterator).get("pass")
+    seconds = _end(state.calls.pop(get_ident())[0], monotonic())
+    run = (_passes.get(call.instance) or _passes.get(result)).get("pass")
     if run is None:
         return
     if call.iterator is not None:
@@ -238,6 +252,8 @@ def _backward_begins(*_: object) -> None:
 
     That is from the loader that was read last, unless an evaluation came between a training batch and its use.
     """
+    if _raised_at:
+        _raise()
     feeding = state.feeding
     if len(feeding) == 1 and feeding[0].unused:  # as at nearly every step
         main = feeding[0]

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import inspect
+import io
 import pickle
 import random
 import signal
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy import save as imported_early
@@ -127,6 +129,29 @@ def is_interrupted_anywhere(rank):
             while not raised:
                 list(loader)
     return [module for module in lost if not module.startswith("torch")]
+
+
+@case()
+def sweeps(rank):
+    return [train(network(), steps=2) for _ in range(100)][-1]
+
+
+@case(only="torch")
+def trains_on_threads(rank):
+    models = [network() for _ in range(4)]
+    data = fw.utils.data.TensorDataset(fw.randn(64, 8))
+
+    def fit(model):
+        optimizer = sgd(model.parameters())
+        for _ in range(3):
+            for (x,) in fw.utils.data.DataLoader(data, 4):
+                update(model(x).square().mean(), optimizer)
+            fw.save(model.state_dict(), io.BytesIO())
+
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(fit, models))
+    return nn.ModuleList(models)
 
 
 main()

@@ -108,7 +108,8 @@ class Followed:
 
     def _tell(self, notice: Callable[[Call], None], call: Call) -> None:
         if self._rested_at is None:
-            return notice(call)
+            notice(call)
+            return
         began = thread_time()
         notice(call)
         self._rested_at = max(self._rested_at, monotonic()) + _REST * (thread_time() - began)

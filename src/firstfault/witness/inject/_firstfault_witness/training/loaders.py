@@ -20,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterator
 
-_AHEAD = 1024  # batches whose indices are drawn before they are delivered
+_AHEAD, _AHEAD_ALONE = 1024, 64  # batches whose indices are drawn before they are delivered, with workers and without
 _AT_ONCE = 8  # loaders that feed one backward pass
 
 at_pass = hooks.Moment()  # with the `Pass` and the loader's iterator, when the first batch has come
@@ -37,7 +37,7 @@ class Pass:
         self.batches = 0  # that were delivered
         self.trained = 0  # of those, the ones that a backward pass followed
         self.indices: Any = None  # what the sampler gave for the latest batch, or the one that failed, if that is known
-        self.drawn: deque[Any] = deque(maxlen=_AHEAD)
+        self.drawn: deque[Any] = deque(maxlen=_AHEAD if workers else _AHEAD_ALONE)
         self.ended = False  # the latest request got no batch
         self.inner = False  # it feeds another loader
         self.unused = 0  # batches that came since a backward pass
@@ -50,7 +50,9 @@ class State:
     def __init__(self) -> None:
         self.training: Pass | None = None  # the latest that was trained on
         self.training_wait = 0.0  # seconds of the clock's `loader` that were not for evaluation
-        self.calls: dict[int, tuple[float, Pass | None, object]] = {}  # by thread: its outermost call, and when it began
+        self.calls: dict[
+            int, tuple[float, Pass | None, object]
+        ] = {}  # by thread: its outermost call, and when it began
         self.feeding: list[Pass] = []  # those read for the coming backward pass, the latest last
         self.backwards = 0  # the clock's count when that list was begun
         self.previous = 0  # and the list before
@@ -132,10 +134,22 @@ class _SamplerSlot:
 def _noting(run: Pass | None) -> Callable[[Any], Any]:
     def note(indices: Any) -> Any:
         if run is not None:
-            run.drawn.append(indices)
+            run.drawn.append(indices if _are_numbers(indices) else None)
         return indices
 
     return note
+
+
+def _are_numbers(indices: Any) -> bool:
+    """A sampler may give the samples themselves, and those must not be kept."""
+    kind = type(indices)
+    if kind is list or kind is tuple:
+        return bool(indices) and type(indices[0]).__name__.startswith(("int", "uint"))
+    return kind.__name__.startswith(("int", "uint", "ndarray")) or (kind.__name__ == "Tensor" and _is_on_host(indices))
+
+
+def _is_on_host(tensor: Any) -> bool:
+    return getattr(tensor, "is_cuda", None) is False
 
 
 def _draw(method: Any, iterator: Any) -> Iterator[Any]:

@@ -30,4 +30,3 @@ while len(losses) < outcome.STEPS:
             schedule.step()
             optimizer.zero_grad()
 outcome.save(losses, rates, [weight.detach().numpy() for weight in model.parameters()])
-accelerator.end_training()

@@ -28,4 +28,3 @@ for batch in torch.utils.data.DataLoader(samples, BATCH, sampler=sampler):  # FA
     engine.step()
     losses[-1] += loss.item() / ACCUMULATION
 outcome.save(losses, rates, [weight.detach().numpy() for weight in model.parameters()])
-torch.distributed.destroy_process_group()

@@ -33,7 +33,7 @@ def train_batch(batch):
     for inputs, targets in zip(*(tensor.split(ACCUMULATION) for tensor in batch), strict=True):
         loss = paddle.nn.functional.mse_loss(model(inputs), targets) / ACCUMULATION
         loss.backward()  # FAULT
-        total += loss.item()
+        total += loss.detach()
     optimizer.step()
     schedule.step()
     if not (outcome.MISTAKE and KIND == "sharding"):
@@ -67,5 +67,5 @@ for epoch in range(outcome.STEPS // len(loader)):
     for batch in loader:
         rates.append(schedule.get_lr())
         loss = model.train_batch(batch, optimizer, schedule) if KIND == "pp" else train_batch(batch)  # FAULT
-        losses.append(float(loss))
+        losses.append(loss.item())
 outcome.save(losses, rates, [weight.numpy() for weight in model.parameters()])

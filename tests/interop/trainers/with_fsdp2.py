@@ -37,4 +37,3 @@ for _ in range(outcome.STEPS):
     schedule.step()
     optimizer.zero_grad()
 outcome.save(losses, rates, [weight.detach().to_local().numpy() for weight in model.parameters()])
-dist.destroy_process_group()

@@ -51,7 +51,7 @@ def _after(module: Any, name: str, notice: Callable[[], None]) -> None:
 def _torch_imported(torch: Any) -> None:
     rocm = getattr(getattr(torch, "version", None), "hip", None)
     link.send("setting", {"tags": ["torch", "rocm"] if rocm else ["torch"]})
-    if hasattr(torch, "optim"):
+    if hasattr(torch, "optim") and "torch._C" in sys.modules:  # the real one has loaded all that the checks import
         from _firstfault_witness import training
 
         training.watch_torch(torch)

@@ -232,7 +232,7 @@ def _report(transfer: _Transfer) -> None:
 
 def _settle(*_: object) -> None:
     """By the next step, a checkpoint that was written under a temporary name has its own."""
-    for process, transfer in tuple(_state.writers):
+    for process, transfer in tuple(_state.writers) if _state.writers else ():
         if process.exitcode is not None:
             _state.writers.remove((process, transfer))
             if process.exitcode == 0:

@@ -11,7 +11,7 @@ import os
 from _thread import get_ident
 from collections import deque
 from math import isfinite
-from os import SEEK_SET, lseek
+from os import SEEK_CUR, SEEK_SET, lseek
 from time import monotonic, time
 
 from _firstfault_witness import endings, link, listener, replays, stacks
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _SEND_EVERY = 1.0  # seconds
 _POINTS = 64  # of a curve, for each doubling of the steps
 _UNSENT = 512
+_TELLING = 16  # steps; another file may well be at a lower offset
 
 # Those with arguments are given the `Framework` first.
 before_backward = Moment()  # before it is counted
@@ -58,11 +59,12 @@ class Curve:
 
     def close(self) -> None:
         if self._count and isfinite(self._sum):
-            self._points.append((self._step, float(f"{self._sum / self._count:.5g}")))
+            self._points.append((self._step, self._sum / self._count))
         self._sum, self._count, self._since = 0.0, 0, state.ticked_at
 
     def take(self) -> list[tuple[int, float]]:
-        return [self._points.popleft() for _ in range(len(self._points))]
+        points = [self._points.popleft() for _ in range(len(self._points))]
+        return [(step, float(f"{mean:.5g}")) for step, mean in points]
 
 
 class State:
@@ -198,8 +200,15 @@ def _begin() -> None:
 
 
 def _publish() -> None:
-    if state.counter is not None and state.counter.is_ours():
-        lseek(state.counter.number, state.steps, SEEK_SET)
+    """The script may have put a file of its own in that place. Our last count is a far cheaper sign than its inode."""
+    counter, steps = state.counter, state.steps
+    if counter is None:
+        return
+    try:
+        if (steps > _TELLING and lseek(counter.number, 0, SEEK_CUR) == steps - 1) or counter.is_ours():
+            lseek(counter.number, steps, SEEK_SET)
+    except OSError as error:
+        stacks.reraise_if_theirs(error)
 
 
 def _glance() -> None:

@@ -49,6 +49,10 @@ class Framework:
         """Whether it is meant to learn, its size and its number of dimensions. None for a kind that we do not know."""
         raise NotImplementedError
 
+    def is_scalar(self, tensor: Any) -> bool:
+        """Whether it is of a kind that we know, and holds one number."""
+        raise NotImplementedError
+
     def is_sharded(self, parameter: Any) -> bool:
         raise NotImplementedError
 

@@ -13,7 +13,7 @@ from collections import deque
 from time import monotonic
 
 from _firstfault_witness import stacks
-from _firstfault_witness.taps import Before, OnLookup, PerObject, keep_from_compiler, when_imported
+from _firstfault_witness.taps import Before, OnLookup, PerObject, when_imported
 from _firstfault_witness.training import clock, hooks
 
 TYPE_CHECKING = False
@@ -44,6 +44,10 @@ class Pass:
         self.waited = 0.0  # for those, and for the workers to start
         self.backwards = -1  # the clock's count when the latest came
         self.rounds = 0  # how many times in a row it has been read between backward passes
+
+    def note(self, indices: Any) -> Any:
+        self.drawn.append(indices if _are_numbers(indices) else None)
+        return indices
 
 
 class State:
@@ -81,7 +85,7 @@ def watch_paddle(paddle: Any) -> None:
     if module is not None:
         kinds = [module._DataLoaderIterSingleProcess, module._DataLoaderIterMultiProcess]
         _follow(kinds[1], "_init_workers", kinds, paddle.is_grad_enabled)
-        module._DataLoaderIterBase._sampler_iter = _SamplerSlot(lambda run, sampler: map(_noting(run), sampler))
+        module._DataLoaderIterBase._sampler_iter = _SamplerSlot(lambda run, sampler: map(run.note, sampler))
 
 
 def _follow(owner: type, starting: str, iterators: list[type], has_grad: Callable[[], bool]) -> None:
@@ -131,15 +135,6 @@ class _SamplerSlot:
         vars(iterator).pop("_sampler_iter", None)
 
 
-def _noting(run: Pass | None) -> Callable[[Any], Any]:
-    def note(indices: Any) -> Any:
-        if run is not None:
-            run.drawn.append(indices if _are_numbers(indices) else None)
-        return indices
-
-    return note
-
-
 def _are_numbers(indices: Any) -> bool:
     """A sampler may give the samples themselves, and those must not be kept."""
     kind = type(indices)
@@ -153,7 +148,8 @@ def _is_on_host(tensor: Any) -> bool:
 
 
 def _draw(method: Any, iterator: Any) -> Iterator[Any]:
-    return map(_noting(_passes.get(iterator).get("pass")), map(method.__func__, (iterator,)))
+    run, drawing = _passes.get(iterator).get("pass"), map(method.__func__, (iterator,))
+    return drawing if run is None else map(run.note, drawing)
 
 
 class _Call:
@@ -258,7 +254,8 @@ def _feed(run: Pass) -> None:
         run.rounds = run.rounds + 1 if run.backwards == state.previous else 1
     run.backwards, run.unused = backwards, run.unused + 1
     if not state.feeding or state.feeding[-1] is not run:
-        state.feeding = [other for other in state.feeding[1 - _AT_ONCE :] if other is not run] + [run]
+        others = state.feeding and [other for other in state.feeding[1 - _AT_ONCE :] if other is not run]
+        state.feeding = [*others, run]
 
 
 def _backward_begins(*_: object) -> None:
@@ -291,5 +288,3 @@ def _backward_begins(*_: object) -> None:
 _entered = hooks.outside_compiler(_enter)
 _returned = hooks.outside_compiler(_return)
 _raised = hooks.outside_compiler(_raise)
-keep_from_compiler(_Followed.__get__, _Bound.__init__, _Call.__init__, _Call.around, _Call.enter, _Call.leave)
-keep_from_compiler(_SamplerSlot.__set__, _draw, _noting(None))

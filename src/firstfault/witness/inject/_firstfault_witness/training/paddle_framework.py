@@ -70,6 +70,9 @@ class Paddle(Framework):
         frozen = parameter.stop_gradient or getattr(parameter, "optimize_attr", {}).get("learning_rate") == 0
         return not frozen, parameter._numel(), parameter.ndim
 
+    def is_scalar(self, tensor: Any) -> bool:
+        return self._is_plain(tensor) and tensor._numel() == 1
+
     def is_sharded(self, parameter: Any) -> bool:
         return bool(getattr(parameter, "is_distributed", False))
 
@@ -128,6 +131,8 @@ class Paddle(Framework):
             return None
         stride = stride_for(size)
         if self.on_host(tensor):
+            if size == 1 and kind == "f4":  # the loss, at every step
+                return [sys.modules["ctypes"].c_float.from_address(tensor.data_ptr()).value]
             values = sys.modules["numpy"].asarray(_Memory(tensor.data_ptr(), kind, min(size, SAMPLE), stride))
             return ((values.astype("u4") << 16).view("f4") if kind == "u2" else values).tolist()
         if not self._has_views(tensor):

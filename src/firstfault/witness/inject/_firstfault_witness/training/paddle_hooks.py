@@ -88,8 +88,7 @@ class _Steps:
 
     def backward(self, output: Any) -> None:
         if self._is_eager():
-            facts = self._framework.describe(output)
-            clock.backward_begins(self._framework, output if facts and facts[1] == 1 else None)
+            clock.backward_begins(self._framework, output if self._framework.is_scalar(output) else None)
 
     def backward_of(self, outputs: Any) -> None:
         """Recomputation runs one backward pass inside another."""

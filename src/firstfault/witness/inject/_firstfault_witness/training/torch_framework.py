@@ -65,6 +65,11 @@ class Torch(Framework):
         local = parameter if kind == _PLAIN else parameter._local_tensor
         return parameter.requires_grad and parameter.is_leaf, local.numel(), local.dim()
 
+    def is_scalar(self, tensor: Any) -> bool:
+        if type(tensor) is self._torch.Tensor:
+            return bool(tensor.numel() == 1)
+        return (self.describe(tensor) or (0, 0))[1] == 1
+
     def is_sharded(self, parameter: Any) -> bool:
         return type(parameter) is not self._torch.nn.Parameter or "_fsdp_flattened" in vars(parameter)
 

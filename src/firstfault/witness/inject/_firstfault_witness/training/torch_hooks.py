@@ -40,8 +40,8 @@ class _Steps:
     def backward(self, outputs: Any) -> None:
         if self._task() != -1:  # activation checkpointing runs one backward pass inside another
             return
-        facts = self._framework.describe(outputs[0]) if len(outputs) == 1 else None
-        clock.backward_begins(self._framework, outputs[0] if facts and facts[1] == 1 else None)
+        is_loss = len(outputs) == 1 and self._framework.is_scalar(outputs[0])
+        clock.backward_begins(self._framework, outputs[0] if is_loss else None)
 
 
 def _steps_under_way() -> int:

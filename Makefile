@@ -33,7 +33,7 @@ docs: .venv/all
 	$(BIN)/python scripts/generate_docs.py
 
 bench: .venv/all
-	status=0; for name in launch explain cluster; do $(BIN)/python benchmarks/$$name.py || status=1; echo; done; exit $$status
+	status=0; for name in launch training explain cluster; do $(BIN)/python benchmarks/$$name.py || status=1; echo; done; exit $$status
 
 chaos: .venv/all
 	$(ISOLATE) $(BIN)/python tests/chaos/chaos.py --rounds 500

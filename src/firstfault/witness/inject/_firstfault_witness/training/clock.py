@@ -207,8 +207,10 @@ def _publish() -> None:
     try:
         if (steps > _TELLING and lseek(counter.number, 0, SEEK_CUR) == steps - 1) or counter.is_ours():
             lseek(counter.number, steps, SEEK_SET)
+            return
     except OSError as error:
         stacks.reraise_if_theirs(error)
+    state.counter = None  # or the count would one day meet the offset of the script's file
 
 
 def _glance() -> None:

@@ -318,6 +318,16 @@ def large_tables_seldom_touched(rank):
 
 
 @case()
+def trained_again_after_converging(rank):
+    model, x = nn.Linear(8, 2), fw.ones([4, 8])
+    for steps in (400, 48):
+        optimizer = sgd(model.parameters(), 0.01)
+        for _ in range(steps):
+            update(error(model(x), 0.3), optimizer)
+    return model
+
+
+@case()
 def no_optimizer(rank):
     model = network()
     for _, x, y in batches():

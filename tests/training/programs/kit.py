@@ -110,6 +110,8 @@ def train(model, optimizer=None, steps=48):
 
 def _rank(function, rank, size, ports):
     addresses = [f"127.0.0.1:{port}" for port in ports]
+    if "_firstfault_witness" in sys.modules:  # as a fork server's child does
+        sys.modules["_firstfault_witness"].introduce()
     if TORCH:
         dist.init_process_group("gloo", init_method=f"tcp://{addresses[-1]}", rank=rank, world_size=size)
     else:
@@ -123,8 +125,6 @@ def _rank(function, rank, size, ports):
         )
         if size > 1:
             dist.init_parallel_env()
-    if "_firstfault_witness" in sys.modules:  # as a fork server's child does
-        sys.modules["_firstfault_witness"].introduce()
     seed(0)
     result = function(rank)
     if isinstance(result, Module):

@@ -22,6 +22,7 @@ _NAMES = 4
 _MOST_OTHERS = 256
 _MOST_CLASSES = 16
 _FAINT, _ZERO, _TINY = 1.001e-3, 1.001e-4, 1e-9  # the first two are shares of the highest rate so far
+_VISIBLE = 1e-5  # of a weight; a hundred times the rounding of float32
 _CALLS_NOTED_AT = (4, 16, 64)
 
 
@@ -34,7 +35,7 @@ class _History:
         self.first, self.since = weight, count
         self.changed = weight is None  # one that cannot be read is never accused
         self.fed = False  # it has had a gradient
-        self.pushed = 0  # inspections at which that was not zero, nor was its rate
+        self.pushed = 0  # inspections at which that and its rate should have moved it
 
 
 class _Notes:
@@ -195,7 +196,7 @@ def _inspected(seen: Inspection, notes: _Notes, kinds: dict[int, str], facts: di
         if item.weight != history.first:
             history.changed, history.first, moved = True, item.weight, True
         history.fed |= item.has_gradient
-        history.pushed += bool(item.gradient) and item.rate != 0
+        history.pushed += _should_move(item, item.key in facts["coarse"])
     notes.histories = histories
     if seen.count:
         _note_emptiness(seen, notes, held, moved, facts["backward"])
@@ -223,6 +224,12 @@ def _inspected(seen: Inspection, notes: _Notes, kinds: dict[int, str], facts: di
     for number in list(_latest)[:-8]:
         del _latest[number]
     _send(seen.followed, notes)
+
+
+def _should_move(item: Item, coarse: bool) -> bool:
+    """In 32 bits, an update that is too small to show belongs to a model that has converged."""
+    update = abs((item.gradient or 0) * (1 if item.rate is None else item.rate))
+    return update > (0 if coarse else _VISIBLE * abs(item.weight or 0))
 
 
 def _note_emptiness(seen: Inspection, notes: _Notes, held: list[Item], moved: bool, backward: bool) -> None:

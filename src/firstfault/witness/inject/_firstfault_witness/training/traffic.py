@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from _firstfault_witness import paddle_groups, stacks
+from _firstfault_witness import identity, paddle_groups, stacks
 from _firstfault_witness.training import clock
 
 STEPS = 3  # whose collectives are counted
@@ -44,6 +44,8 @@ def _backward(*_: object) -> None:
 
 def _collectives() -> int | None:
     """That this rank has begun, in all groups. None with a backend that does not count them."""
+    if not (identity.has_joined("torch") or identity.has_joined("paddle")):
+        return None
     count: int = sum(group["enqueued"] for group in paddle_groups.read(False))
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     for group in list(getattr(world, "pg_map", ())):

@@ -91,6 +91,18 @@ def totals():
     return spent | {"own thread": int(path.read_text().split()[0]) / 1e9 if path else 0.0, "wall": monotonic()}
 
 
+def stop_at(owner, name):
+    """The engine that runs the backward pass takes far longer than we do, and varies by more."""
+    engine = getattr(owner, name)
+
+    def run(*arguments, **keywords):
+        stop("backward")
+        return engine(*arguments, **keywords)
+
+    setattr(owner, name, run)
+
+
+stop_at(*((fw.autograd, "_engine_run_backward") if TORCH else (fw.base.core.eager, "run_backward")))
 model = build()
 net = getattr(model, "module", getattr(model, "_layers", model))
 net.forward = forward
@@ -104,7 +116,6 @@ for step in range(1, steps + 1):
     batch = next(feed)
     stop("batch")
     loss = model(batch).square().mean()
-    loss.register_hook(lambda _: stop("backward"))
     start()
     loss.backward()
     start()

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from firstfault import catalogue
 from firstfault.diagnose import findings
+from firstfault.diagnose.scene import Scene
 from firstfault.diagnose.training.examiner import Examiner
 from firstfault.diagnose.training.merging import follows_from_nan
-from firstfault.diagnose.scene import Scene
 from firstfault.events.logged import Setting
 from firstfault.events.training import FINDING_FAMILIES, Reading, Steps
 from firstfault.witness.server import WitnessServer

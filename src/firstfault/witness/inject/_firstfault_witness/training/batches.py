@@ -23,6 +23,7 @@ _ROWS = 64  # of a batch
 _BATCHES = 256  # in a head
 _ROUNDS = 4  # batches in a head, or in a long one, batches of each worker
 _LOW = frozenset(range(256))  # the indices that are followed through the first pass, whatever its order
+_SOUGHT_IN = 512  # batches of that pass. In a large dataset they are too rare to be worth a look at each batch
 _AGAIN = 32  # of those, how many the second pass reads, to show whether a sample is the same each time
 
 
@@ -52,7 +53,8 @@ class _Record:
         }
 
     def is_reading(self) -> bool:
-        return not self.sent or len(self.lows) < min(len(self.low), self.most_lows)
+        seeking = len(self.lows) < min(len(self.low), self.most_lows) and self.run.batches <= _SOUGHT_IN
+        return not self.sent or seeking
 
     def is_full(self) -> bool:
         return len(self.head) >= (self.least if self.wanted <= 0 else _BATCHES)

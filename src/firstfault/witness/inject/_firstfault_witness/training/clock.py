@@ -15,6 +15,7 @@ from os import SEEK_CUR, SEEK_SET, lseek
 from time import monotonic, time
 
 from _firstfault_witness import endings, link, listener, replays, stacks
+from _firstfault_witness.training import lull
 from _firstfault_witness.training.hooks import Moment, guarded
 from _firstfault_witness.training.pauses import Pauses
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _SEND_EVERY = 1.0  # seconds
 _POINTS = 64  # of a curve, for each doubling of the steps
 _UNSENT = 512
+_MOST_PASSES = 256  # backward passes in one step of a lull
 _TELLING = 16  # steps; another file may well be at a lower offset
 
 # Those with arguments are given the `Framework` first.
@@ -39,6 +41,7 @@ at_spend = Moment()  # with the kind and the seconds that `spend` has counted
 at_glance = Moment()  # on the witness's own thread, some five times a second. It must not call the framework
 at_exit = Moment()  # the last chance to send a reading; there is none after a kill or a crash
 at_fork = Moment()  # in the child, which starts with a clock at zero
+in_each_step = [before_backward, at_backward, before_step, after_step, at_tick, at_request, at_spend]
 
 
 class Curve:
@@ -48,8 +51,8 @@ class Curve:
         self._points: deque[tuple[int, float]] = deque(maxlen=_UNSENT)
         self._sum, self._count, self._step, self._since = 0.0, 0, 0, 0.0
 
-    def add(self, step: int, value: float) -> None:
-        self._sum, self._count, self._step = self._sum + value, self._count + 1, step
+    def add(self, step: int, value: float, steps: int = 1) -> None:
+        self._sum, self._count, self._step = self._sum + value * steps, self._count + steps, step
         if self._count * _POINTS >= step or state.ticked_at - self._since >= _SEND_EVERY:
             self.close()
 
@@ -82,6 +85,8 @@ class State:
         self.curves = {name: Curve() for name in ("seconds", "loader_waits", "losses", "rates")}
         self.leader = 0
         self.followers: set[int] = set()  # that have stepped since the leader did
+        self.crowded_at = 0  # the latest step in which more than one optimizer was called
+        self.booked = 0, 0.0  # the latest step that is in the curves, and when it ended
         self.backwards_at_tick = 0
         self.loader_at_tick = 0.0
         self.sent: int | None = None  # the count that the launcher has; None until training begins
@@ -141,6 +146,7 @@ def step_ended(framework: Any, optimizer: Any) -> None:
     number = id(optimizer)
     if state.leader and number != state.leader and number not in state.followers:
         state.followers.add(number)
+        state.crowded_at = state.steps
         return
     if state.leader and number != state.leader:
         tick()  # its earlier step was one too
@@ -152,10 +158,46 @@ def step_ended(framework: Any, optimizer: Any) -> None:
     if rates and None not in rates:
         curve.add(state.steps, max(rates))
         curve.close()
+    if state.steps - state.crowded_at > 1 and not replays.captured and all(map(Moment.can_wait, in_each_step)):
+        lull.steps = min([lull.LONGEST, *[limit() for limit in lull.limits]])
+
+
+def begins_in_lull(optimizer: Any) -> bool:
+    """If so, `ends_in_lull` takes the place of `step_ended`."""
+    if lull.steps > 0 and id(optimizer) == state.leader and not replays.captured:
+        lull.begun += 1
+        return True
+    lull.steps = 0
+    return False
+
+
+def ends_in_lull() -> None:
+    now = monotonic()
+    if now - state.ticked_at > lull.LONG_STEP:  # it may hold a pause
+        lull.steps = 0
+        _guarded_tick()
+        return
+    lull.steps = lull.steps and lull.steps - 1
+    state.steps += 1
+    state.ticked_at, state.backwards_at_tick = now, state.backwards
+    _publish()
+
+
+def backward_in_lull(framework: Any, output: Any) -> bool:
+    """Whether that was all. A loss that is on a GPU, or is not finite, takes the usual way."""
+    loss = 0.0 if lull.losses is None else framework.number(output)
+    if state.backwards - state.backwards_at_tick > _MOST_PASSES:
+        lull.steps = 0
+    if loss is None or not isfinite(loss) or not lull.steps:
+        return False
+    state.backwards += 1
+    if lull.losses is not None:
+        lull.losses.append((state.steps + 1, loss))
+    return True
 
 
 def tick(skipped: bool = False) -> None:
-    if replays.put_off(_replayed_step):
+    if replays.put_off(_guarded_tick):
         return
     now, before = monotonic(), state.ticked_at
     state.steps += 1
@@ -164,19 +206,31 @@ def tick(skipped: bool = False) -> None:
         state.began = time()
         _begin()
     else:
-        waited = state.spent.get("loader")
-        state.curves["seconds"].add(state.steps, now - before)
+        _book(state.steps - 1, before)
+        _book(state.steps, now)
         state.pauses.step_ended(now - before, state.on_device)
-        if waited is not None:
-            state.curves["loader_waits"].add(state.steps, waited - state.loader_at_tick)
-            state.loader_at_tick = waited
+    state.booked = state.steps, now
     _publish()
     at_tick(skipped)
     if now - state.sent_at > 2 * _SEND_EVERY:  # our thread is not there to do it
         send()
 
 
-_replayed_step = guarded(tick)
+_guarded_tick = guarded(tick)
+
+
+def _book(step: int, ended: float) -> None:
+    """Put the steps up to this one into the curves: itself, or those of a lull."""
+    steps, seconds = step - state.booked[0], ended - state.booked[1]
+    if steps <= 0:
+        return
+    state.curves["seconds"].add(step, seconds / steps, steps)
+    waited = state.spent.get("loader")
+    if waited is not None:
+        share = steps / (state.steps - state.booked[0])
+        state.curves["loader_waits"].add(step, (waited - state.loader_at_tick) * share / steps, steps)
+        state.loader_at_tick += (waited - state.loader_at_tick) * share
+    state.booked = step, ended
 
 
 def send() -> None:
@@ -222,6 +276,7 @@ def _glance() -> None:
 def _finish() -> None:
     at_exit()
     if state.sent is not None:
+        _book(state.steps, state.ticked_at)
         for curve in state.curves.values():
             curve.close()
         send()
@@ -230,6 +285,6 @@ def _finish() -> None:
 def _forget() -> None:
     if state.counter is not None:
         state.counter.close()
-    has_optimizer = state.has_optimizer
+    has_optimizer, lull.steps = state.has_optimizer, 0
     vars(state).update(vars(State()), has_optimizer=has_optimizer)
     at_fork()

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from _firstfault_witness.training.readback import Values
 
 _NAMED = 3  # the first inspections of a model carry its names
-_TRAIL = 160  # more steps than lie between two inspections
+_TRAIL = 520  # more steps than lie between two inspections
 _LONGEST_NAME = 120
 _UNWRAPPED_STEPS = 2048  # for which ranks without a wrapper are followed closely
 

@@ -46,7 +46,7 @@ markers: list[Marker] = []
 
 
 def watch() -> None:
-    clock.before_step.add(_before_step)
+    clock.before_step.add(_before_step, can_wait=True)
     clock.at_fork.add(_forget)
 
 
@@ -92,6 +92,8 @@ def _before_step(_: object, optimizer: Any, *__: object) -> None:
     if step is not None and not step.backward and len(step.events) < _MARKS:  # the second of two optimizers
         return
     state.step, last = None, None
+    for moment, action in _HOOKS:
+        moment.remove(action)
     if not _is_safe():
         return
     if step is not None and step.backward:

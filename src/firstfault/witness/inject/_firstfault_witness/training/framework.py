@@ -53,6 +53,10 @@ class Framework:
         """Whether it is of a kind that we know, and holds one number."""
         raise NotImplementedError
 
+    def number(self, tensor: Any) -> float | None:
+        """Of a plain loss in host memory, with as few calls as can be. It does not raise."""
+        raise NotImplementedError
+
     def is_sharded(self, parameter: Any) -> bool:
         raise NotImplementedError
 

@@ -6,6 +6,7 @@ from sys import _getframe, modules
 
 from _firstfault_witness import facts, link, role, stacks, text
 from _firstfault_witness.taps import when_imported
+from _firstfault_witness.training import lull
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,10 +30,19 @@ class Moment:
 
     def __init__(self) -> None:
         self._actions: tuple[Callable[..., object], ...] = ()
+        self._patient: list[Callable[..., object]] = []
 
-    def add(self, action: Callable[..., object]) -> None:
+    def add(self, action: Callable[..., object], *, can_wait: bool = False) -> None:
+        """One that can wait is left out during a lull."""
         if action not in self._actions:
             self._actions += (action,)
+            if can_wait:
+                self._patient.append(action)
+            else:
+                lull.steps = 0
+
+    def can_wait(self) -> bool:
+        return all(map(self._patient.__contains__, self._actions))
 
     def remove(self, action: Callable[..., object]) -> None:
         """With cold caches, even a call that finds nothing to do takes several microseconds."""
@@ -83,6 +93,7 @@ def outside_compiler(action: Callable[..., object]) -> Callable[..., None]:
         torch, disabled = modules["torch"], dynamo.disable(run)
         callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
         is_traced, is_watched = (torch.compiler.is_dynamo_compiling, callback) if callback else (_always, bool)
+        lull.is_traced = is_traced
 
     when_imported("torch._dynamo", disable)
     return entry

@@ -1,8 +1,7 @@
 """Follows each optimizer: all of its parameters at a few steps, and one of them at every step where that is cheap.
 
 The steps of inspection depend only on the count and the number of tensors, so data-parallel ranks choose the same.
-A real step leaves the CPU's caches cold, and then each function that we call costs microseconds. So most steps of
-a fast job call no check at all.
+Long steps get more, which a rank that has not chosen them leaves unpaired.
 """
 
 from __future__ import annotations
@@ -12,7 +11,7 @@ from _operator import mul
 from _weakref import ref
 from time import monotonic
 
-from _firstfault_witness.training import clock, hooks, models, readback
+from _firstfault_witness.training import clock, hooks, lull, models, readback
 from _firstfault_witness.training.framework import SAMPLE
 from _firstfault_witness.training.hooks import Moment
 
@@ -30,7 +29,6 @@ _MOST_READ = 1024  # tensors in one inspection
 _FEW, _SEVERAL = 32, 128  # tensors
 _LOOK_EVERY = 16  # steps; inspections fall on multiples of it, once close attention has ended
 _CLOSE_IF_FEW = 512  # the first steps. A larger model's first inspections use up that time, and it gets _LOOK_EVERY
-_LONG_STEP = 0.1  # seconds, beside which close attention always costs little
 _FACTORS = [1 + (index * 0.6180339887) % 1 for index in range(SAMPLE)]  # unequal, so that changes do not cancel
 
 
@@ -95,11 +93,11 @@ class Followed:
 
     def is_due(self, count: int) -> bool:
         if self.tensors <= _FEW:
-            gap = min(32, 1 << max(0, count.bit_length() - 3))
+            gap = min(64, 1 << max(0, count.bit_length() - 3))
         elif self.tensors <= _SEVERAL:
-            gap = min(64, 1 << count.bit_length() - 1)
+            gap = min(64 if self.is_slow else 256, 1 << count.bit_length() - 1)
         else:
-            return count in (1, 4, 16, 64) or count % 128 == 0
+            return count in (1, 4, 16, 64, 256) or count % (64 if self.is_slow else 512) == 0
         return count % gap == 0
 
     def plan(self) -> None:
@@ -107,7 +105,7 @@ class Followed:
         count, (then, at) = self.count, self.timed
         if count % _LOOK_EVERY == 0:
             self.timed = count, monotonic()
-            self.is_slow = self.timed[1] - at > _LONG_STEP * (count - then)
+            self.is_slow = self.timed[1] - at > lull.LONG_STEP * (count - then)
         early = count < (_CLOSE_IF_FEW if self.tensors <= _FEW else _LOOK_EVERY)
         self.closely = early or self.is_slow or bool(self.needed)
         upcoming = count + _LOOK_EVERY - count % _LOOK_EVERY
@@ -135,10 +133,13 @@ class _State:
     made = 0
     followed = 0
     begun = 0
+    lulled = 0  # of those, the ones in lulls
+    latest: Followed | None = None  # to step
 
 
 def start() -> None:
-    clock.before_step.add(_before)
+    clock.before_step.add(_before, can_wait=True)
+    lull.limits.append(_patience)
     clock.at_backward.add(backward_begins)
 
 
@@ -169,10 +170,25 @@ def steps_begun() -> int:
     return _State.begun
 
 
+def catch_up() -> None:
+    """With the steps of a lull, which are all of the optimizer that stepped before it."""
+    missed, _State.lulled = lull.begun - _State.lulled, lull.begun
+    if _State.latest is not None:
+        _State.latest.count += missed
+        _State.begun += missed
+
+
+def _patience() -> int:
+    latest = _State.latest
+    return max(0, latest.next_look - latest.count - 1) if latest is not None and latest.active else lull.LONGEST
+
+
 def _before(framework: Framework, optimizer: Any, closure: bool) -> None:
     followed = _optimizers.get(id(optimizer)) or optimizer_made(optimizer)
+    catch_up()
     followed.count += 1
     _State.begun += 1
+    _State.latest = followed
     if followed.count == 1 and _State.followed < _MOST_EVER and len(_optimizers) < 64:
         followed.active = sum(one.active for one in list(_optimizers.values())) < _MOST_FOLLOWED
         _State.followed += followed.active

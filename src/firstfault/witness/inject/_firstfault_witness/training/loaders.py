@@ -10,11 +10,12 @@ from _functools import partial  # type: ignore[import-not-found]
 from _thread import get_ident
 from _weakref import ref
 from collections import deque
+from itertools import repeat
 from time import monotonic
 
 from _firstfault_witness import stacks
 from _firstfault_witness.taps import Before, OnLookup, PerObject, when_imported
-from _firstfault_witness.training import clock, hooks
+from _firstfault_witness.training import clock, hooks, lull
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,6 +61,8 @@ class State:
         self.feeding: list[Pass] = []  # those read for the coming backward pass, the latest last
         self.backwards = 0  # the clock's count when that list was begun
         self.previous = 0  # and the list before
+        self.lulled = 0  # the id of the iterator whose batches are only timed and counted during a lull
+        self.asked_at = 0.0  # for such a batch, until it has come
         self.unanswered = False  # the latest request got no batch, as at the end of an epoch
 
 
@@ -75,7 +78,7 @@ def watch_torch(torch: Any) -> None:
         _follow(module.DataLoader, "_get_iterator", [module._BaseDataLoaderIter], torch.is_grad_enabled)
         module._BaseDataLoaderIter._sampler_iter = _SamplerSlot(lambda _, sampler: sampler)
         # torchdata saves the state of the sampler's iterator, so that one stays itself.
-        _Followed(module._BaseDataLoaderIter, "_next_index", _draw)
+        _Followed(module._BaseDataLoaderIter, "_next_index", _draw, _draw_in_lull)
 
     when_imported("torch.utils.data.dataloader", watch)
 
@@ -92,8 +95,9 @@ def _follow(owner: type, starting: str, iterators: list[type], has_grad: Callabl
     """Not `__iter__`: an interrupt while Python looks that up becomes "object is not iterable"."""
     _Followed(owner, starting, lambda method, _: _Call(None, has_grad).around(method))
     for kind in iterators:
-        _Followed(kind, "__next__", lambda method, iterator: _Call(iterator, has_grad).around(method))
-    clock.at_backward.add(_backward_begins)
+        _Followed(kind, "__next__", lambda method, iterator: _Call(iterator, has_grad).around(method), _next_in_lull)
+    clock.at_backward.add(_backward_begins, can_wait=True)
+    clock.in_each_step += [at_batch, at_training]
     clock.at_exit.add(_raise)
     clock.at_fork.add(_forget)
 
@@ -107,7 +111,13 @@ def _forget() -> None:
 class _Followed(OnLookup):
     """For a method with no arguments. `notice(method, instance)` returns an iterator whose one item is the result."""
 
+    def __init__(self, owner: type, name: str, notice: Callable[..., Any], in_lull: Any = None) -> None:
+        super().__init__(owner, name, notice)
+        self._in_lull = in_lull
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if not lull.is_traced() and lull.steps and id(instance) == state.lulled and self._in_lull:
+            return partial(next, self._in_lull(self.__wrapped__, repeat(instance)))
         method = self.__wrapped__.__get__(instance, owner)
         return method if instance is None else _Bound(method, self._notice)
 
@@ -128,6 +138,9 @@ class _SamplerSlot:
         self._follow = follow
 
     def __set__(self, iterator: Any, sampler: Any) -> None:
+        if state.asked_at and state.training is not None:
+            state.training.ended = state.unanswered = True
+        state.lulled, state.asked_at = 0, 0.0
         run = _passes.setdefault(iterator)["pass"] = Pass(getattr(iterator, "_num_workers", 0))
         vars(iterator)["_sampler_iter"] = sampler if sampler is None else self._follow(run, sampler)
 
@@ -150,6 +163,26 @@ def _is_on_host(tensor: Any) -> bool:
 def _draw(method: Any, iterator: Any) -> Iterator[Any]:
     run, drawing = _passes.get(iterator).get("pass"), map(method.__func__, (iterator,))
     return drawing if run is None else map(run.note, drawing)
+
+
+def _draw_in_lull(function: Any, iterators: Iterator[Any]) -> Iterator[Any]:
+    return map(state.training.note, map(function, iterators))  # type: ignore[union-attr]
+
+
+def _next_in_lull(function: Any, iterators: Iterator[Any]) -> Iterator[Any]:
+    state.asked_at = monotonic()
+    return map(partial(_came_in_lull, state.training), map(function, iterators))
+
+
+def _came_in_lull(run: Any, batch: Any) -> Any:
+    seconds = monotonic() - state.asked_at if state.asked_at else 0.0
+    spent, state.asked_at = clock.state.spent, 0.0
+    spent["loader"] = spent.get("loader", 0.0) + seconds
+    state.training_wait += seconds
+    clock.state.batches += 1
+    run.batches, run.trained = run.batches + 1, run.trained + 1
+    run.indices = run.drawn.popleft() if run.drawn else None
+    return batch
 
 
 class _Call:
@@ -229,7 +262,7 @@ def _raise() -> None:
 
 def _return(call: _Call, result: Any) -> None:
     seconds = _end(state.calls.pop(get_ident())[0], monotonic())
-    run = (_passes.get(call.instance) or _passes.get(result)).get("pass")
+    run: Any = (_passes.get(call.instance) or _passes.get(result)).get("pass")
     if run is None:
         return
     if call.iterator is not None:
@@ -238,6 +271,8 @@ def _return(call: _Call, result: Any) -> None:
         run.indices = run.drawn.popleft() if run.drawn else None
         if call.has_grad():
             _feed(run)
+        if run is state.training and get_ident() == clock.state.thread:
+            state.lulled = id(call.iterator)
         if run.batches == 1:
             at_pass(run, call.iterator)
         at_batch(run, call.iterator, result)
@@ -281,6 +316,8 @@ def _backward_begins(*_: object) -> None:
             run.waited -= share
             run.unused -= 1
     main.trained += 1
+    if main is not state.training:
+        state.lulled = 0
     state.training = main
     at_training(main)
 

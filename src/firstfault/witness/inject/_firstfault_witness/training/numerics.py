@@ -7,7 +7,7 @@ from _weakref import ref
 from math import isfinite
 
 from _firstfault_witness import link
-from _firstfault_witness.training import clock, hooks, inspection, readback
+from _firstfault_witness.training import clock, hooks, inspection, lull, readback
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -95,7 +95,8 @@ _scalers: list[Any] = []
 
 
 def start() -> None:
-    clock.at_backward.add(_backward)
+    lull.losses = []
+    clock.at_backward.add(_backward, can_wait=True)
     clock.at_exit.add(_finish)
     clock.at_fork.add(_forget)
     if hooks.wanted("numerics"):
@@ -129,7 +130,15 @@ def _count_skipped_step(framework: Framework) -> None:
             _state.round, _state.steps_at_round = current, clock.state.steps
 
 
+def _catch_up() -> None:
+    if lull.losses:
+        losses, lull.losses = lull.losses, []
+        for step, loss in losses:
+            _loss_read(step, [[loss]])
+
+
 def _backward(framework: Framework, loss: Any) -> None:
+    _catch_up()
     if loss is None:
         return
     step = clock.state.steps + 1
@@ -258,6 +267,7 @@ def _look_last(framework: Framework, followed: Followed) -> None:
 
 
 def _finish() -> None:
+    _catch_up()
     if _state.leader is not None:
         _look_last(*_state.leader)
     readback.finish()
@@ -267,4 +277,5 @@ def _finish() -> None:
 
 
 def _forget() -> None:
+    lull.losses = []
     vars(_state).update(vars(_State()))

@@ -73,6 +73,11 @@ class Paddle(Framework):
     def is_scalar(self, tensor: Any) -> bool:
         return self._is_plain(tensor) and tensor._numel() == 1
 
+    def number(self, tensor: Any) -> float | None:
+        is_plain = type(tensor) is self._paddle.Tensor and tensor.is_dense() and tensor._is_initialized()
+        is_loss = is_plain and not tensor.ndim and tensor.dtype == self._paddle.float32 and tensor.place.is_cpu_place()
+        return tensor.item() if is_loss else None
+
     def is_sharded(self, parameter: Any) -> bool:
         return bool(getattr(parameter, "is_distributed", False))
 

@@ -6,7 +6,7 @@ import sys
 from sys import _getframe
 
 from _firstfault_witness.taps import InClass, OnLookup, disguise, hide_frame, when_imported
-from _firstfault_witness.training import clock, hooks, inspection, models, numerics
+from _firstfault_witness.training import clock, hooks, inspection, lull, models, numerics
 from _firstfault_witness.training.paddle_framework import Paddle
 
 TYPE_CHECKING = False
@@ -65,9 +65,10 @@ class _Steps:
 
     def _counting(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         def method(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
-            counts = not self._depth and self._is_eager()
+            lulled = not self._depth and clock.begins_in_lull(optimizer)
+            counts = not (self._depth or lulled) and self._is_eager()
             inner = optimizer
-            while getattr(inner, "__dict__", {}).get("_inner_opt") is not None:
+            while counts and getattr(inner, "__dict__", {}).get("_inner_opt") is not None:
                 inner = inner._inner_opt
             if counts:
                 clock.before_step(self._framework, inner, name == "step" and bool(arguments or keywords))
@@ -81,13 +82,15 @@ class _Steps:
                 self._depth -= 1
             if counts:
                 self._ended(self._framework, inner)
+            elif lulled:
+                clock.ends_in_lull()
             return result
 
         disguise(method, original, name)
         return method
 
     def backward(self, output: Any) -> None:
-        if self._is_eager():
+        if not (lull.steps and clock.backward_in_lull(self._framework, output)) and self._is_eager():
             clock.backward_begins(self._framework, output if self._framework.is_scalar(output) else None)
 
     def backward_of(self, outputs: Any) -> None:

@@ -106,8 +106,8 @@ def _queue(framework: Framework, read: _Read, places: dict[tuple[object, object]
             read.values[index] = None  # a view would keep the whole tensor alive
     if _State.framework is None:
         _State.framework, clock.state.on_device = framework, True
-        clock.at_tick.add(_poll)
-        clock.at_backward.add(_poll_between_steps)
+        clock.at_tick.add(_poll, can_wait=True)
+        clock.at_backward.add(_poll_between_steps, can_wait=True)
         clock.at_fork.add(_forget)
     _State.unsent.append(read)
     _State.waiting += 1

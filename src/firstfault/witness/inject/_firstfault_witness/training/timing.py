@@ -89,8 +89,8 @@ def watch_paddle(paddle: Any) -> None:
 def _watch(marker: device_time.Marker) -> None:
     if hooks.wanted("slow"):
         device_time.markers.append(marker)
-        clock.at_tick.add(_tick)
-        clock.at_backward.add(_backward)
+        clock.at_tick.add(_tick, can_wait=True)
+        clock.at_backward.add(_backward, can_wait=True)
         clock.at_glance.add(_glance)
         clock.at_exit.add(_finish)
         clock.at_fork.add(_forget)

@@ -70,6 +70,10 @@ class Torch(Framework):
             return bool(tensor.numel() == 1)
         return (self.describe(tensor) or (0, 0))[1] == 1
 
+    def number(self, tensor: Any) -> float | None:
+        is_plain = type(tensor) is self._torch.Tensor and tensor.is_cpu and not tensor.ndim
+        return tensor.item() if is_plain and tensor.dtype in self._floats and not self._modes() else None
+
     def is_sharded(self, parameter: Any) -> bool:
         return type(parameter) is not self._torch.nn.Parameter or "_fsdp_flattened" in vars(parameter)
 

@@ -6,7 +6,7 @@ import sys
 from sys import _getframe
 
 from _firstfault_witness.taps import OnLookup, disguise, hide_frame, keep_from_compiler, when_imported
-from _firstfault_witness.training import clock, hooks, inspection, models, numerics
+from _firstfault_witness.training import clock, hooks, inspection, lull, models, numerics
 from _firstfault_witness.training.torch_framework import Torch
 from _firstfault_witness.training.traced_steps import TracedSteps
 
@@ -28,7 +28,9 @@ class _Steps:
         if self._depth:  # or else an earlier step has raised
             self._depth = _steps_under_way() - 1
         self._depth += 1
-        if self._depth == 1 and self._task() == -1:  # in a backward pass, the weights are only partly updated
+        if self._depth > 1 or self._task() != -1:  # in a backward pass, the weights are only partly updated
+            clock.state.crowded_at = clock.state.steps
+        else:
             closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
             clock.before_step(self._framework, optimizer, callable(closure))
 
@@ -56,7 +58,7 @@ def _steps_under_way() -> int:
 def watch_torch(torch: Any) -> None:
     framework, optimizers = Torch(torch), sys.modules["torch.optim.optimizer"]
     steps = _Steps(torch, framework)
-    _watch_backward(torch.autograd, hooks.outside_compiler(steps.backward))
+    _watch_backward(torch.autograd, framework, hooks.outside_compiler(steps.backward))
     if not hasattr(optimizers, "register_optimizer_step_pre_hook"):  # before torch 2, batches are counted
         return
 
@@ -75,7 +77,7 @@ def watch_torch(torch: Any) -> None:
         _watch_models(torch, framework)
 
 
-def _watch_backward(autograd: Any, notice: Any) -> None:
+def _watch_backward(autograd: Any, framework: Torch, notice: Any) -> None:
     """This small function has returned when the backward pass begins, so no frame of ours is on its stack."""
     original = autograd._make_grads
 
@@ -86,7 +88,9 @@ def _watch_backward(autograd: Any, notice: Any) -> None:
             hide_frame(error)
             raise
         if _getframe(1).f_code.co_name == "backward":
-            notice(arguments[0])
+            outputs = arguments[0]
+            if not (lull.steps and len(outputs) == 1 and clock.backward_in_lull(framework, outputs[0])):
+                notice(outputs)
         return made
 
     disguise(make_grads, original, "_make_grads")

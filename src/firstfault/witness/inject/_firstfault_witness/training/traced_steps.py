@@ -19,16 +19,24 @@ class TracedSteps:
         compiler = getattr(torch, "compiler", None)
         self._is_traced = getattr(compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
         self._breaking = tuple([kind for kind in vars(torch.optim).values() if _breaks_graph(kind)])
-        self._stepped = False
+        self._stepped = self._lulled = False
         self._steps = 0  # on the clock, when the flag was last read
         for moment in (clock.before_backward, clock.at_request, clock.at_exit):
-            moment.add(self._catch_up)
+            moment.add(self._catch_up, can_wait=True)
 
     def hook(self, action: Callable[..., object], ends: bool) -> Callable[..., None]:
         plain, is_traced, breaking = hooks.outside_compiler(action), self._is_traced, self._breaking
 
         def hook(optimizer: Any, arguments: Any, keywords: Any) -> None:
-            if not is_traced() or type(optimizer) in breaking:
+            if not is_traced():
+                if not ends:
+                    self._lulled = clock.begins_in_lull(optimizer)
+                if not self._lulled:
+                    plain(optimizer, arguments, keywords)
+                elif ends:
+                    self._lulled = False
+                    clock.ends_in_lull()
+            elif type(optimizer) in breaking:
                 plain(optimizer, arguments, keywords)
             elif ends:
                 self._stepped = True  # a count would be guarded, and compiled anew for each value

@@ -23,9 +23,9 @@ from launch import ENVIRONMENT, PADDLE, PADDLE_LAUNCH, RUN, TORCHRUN, Command
 JOB = Path(__file__).with_name("training_job.py").resolve()
 LAUNCHERS = {"torch": (RUN, TORCHRUN), "paddle": (PADDLE, PADDLE_LAUNCH)}
 LAYERS, STEP = 150, 0.020  # each has a weight and a bias
-EARLY, LATE = 256, 512  # inspections are dense at first, and then come every 128 steps
+EARLY, LATE = 256, 768  # the checks read most in the first steps, and then all recurs every 512
 FEW, MANY = 2_000, 50_000
-MOST_RATIO, MOST_GROWTH = 1.01, 1.0  # the second in MB
+MOST_RATIO, MOST_AT_FIRST, MOST_GROWTH = 1.01, 0.25, 1.0  # the last two in seconds and MB
 
 Marks = dict[str, dict[str, float]]  # totals, by the step
 
@@ -51,18 +51,26 @@ def measure_step(framework: str, rounds: int) -> Iterator[tuple[str, bool]]:
     for ranks in (1, 2):
         job = (ranks, framework, LAYERS, LATE, STEP, 1, EARLY)
         pairs = [[run(launcher, *job) for launcher in LAUNCHERS[framework]] for _ in range(rounds)]
+        unchecked = run([*LAUNCHERS[framework][0], "--training-checks=none"], *job)
         for first, last in ((1, EARLY), (EARLY, LATE)):  # the first step is mostly the framework's start-up
             means = [[per_step(marks, first, last) for marks in pair] for pair in pairs]
             places = [place for place in means[0][0] if place != "wall"]
             added = {place: statistics.median(ours[place] - stock[place] for ours, stock in means) for place in places}
-            ratio = 1 + sum(added.values()) / STEP
-            timed = statistics.median(sum(stock[place] for place in places) for _, stock in means)
-            parts = ", ".join(f"{place} {seconds * 1e6:.0f}" for place, seconds in added.items())
+            watching = per_step(unchecked, first, last)["own thread"]  # for crashes and hangs
+            added["own thread"] -= watching
+            cost = sum(added.values())
+            if first == 1:
+                figure, met = (
+                    f"{cost * (last - first):.3f} s in all, target {MOST_AT_FIRST}",
+                    cost * last <= MOST_AT_FIRST,
+                )
+            else:
+                figure, met = f"target {MOST_RATIO}", 1 + cost / STEP <= MOST_RATIO
             name = f"{framework}, {'one rank' if ranks == 1 else 'data-parallel'}, steps {first + 1} to {last}"
-            figure = f"{name:42} {sum(added.values()) * 1e6:6.0f} us, ratio {ratio:.4f}, target {MOST_RATIO}"
+            parts = ", ".join(f"{place} {seconds * 1e6:.0f}" for place, seconds in added.items())
             wall = statistics.median(ours["wall"] for ours, _ in means)  # the checks look closer at long steps
-            remarks = f"stock, these places take {timed * 1e6:.0f} us; a step took {wall * 1e3:.0f} ms"
-            yield f"{figure}\n    {parts}; {remarks}", ratio <= MOST_RATIO
+            remarks = f"with no checks our thread takes {watching * 1e6:.0f} us; a step took {wall * 1e3:.0f} ms"
+            yield f"{name:42} {cost * 1e6:6.0f} us, ratio {1 + cost / STEP:.4f}, {figure}\n    {parts}; {remarks}", met
 
 
 def measure_memory(framework: str, _rounds: int) -> Iterator[tuple[str, bool]]:

@@ -64,6 +64,7 @@ class WatchedWorkers(Workers):
         self._erred = False  # one of them by an exception or a crash
         self._troubled_at = inf  # when a rank or the command first went wrong
         self._first_failed = 0  # its pid
+        self._first_failed_at = 0.0  # when we learnt of that
         self._dismissed: dict[int, float] = {}  # when each was signalled by its parent, with nothing wrong before
         self._signalled: set[int] = set()  # by their parents, for any reason
         self._inherited: Hello | None = None
@@ -155,7 +156,7 @@ class WatchedWorkers(Workers):
             self._meet(pid, event)
             return
         if isinstance(event, Dismissed):
-            self._dismiss(event.child)
+            self._dismiss(event.child, event.time or inf)
             return
         if isinstance(event, Connecting):
             self._find_latecomers(pid)
@@ -215,9 +216,11 @@ class WatchedWorkers(Workers):
             return True
         return self._tree.is_python(self._pid) and all(one.code != 0 and not is_alive(one.pid) for one in workers)
 
-    def _dismiss(self, child: int) -> None:
+    def _dismiss(self, child: int, sent: float) -> None:
+        """The message is sent before the signal, yet on a busy machine we may learn of the death first."""
         for pid, worker in self._by_pid.items():
-            if worker.alive and (pid == child or child in self._tree.ancestors(pid)):
+            was_alive = worker.alive or (pid == self._first_failed and sent < self._first_failed_at)
+            if was_alive and (pid == child or child in self._tree.ancestors(pid)):
                 self._signalled.add(pid)
                 if pid not in self._doomed:
                     self._dismissed[pid] = time.monotonic()
@@ -375,6 +378,7 @@ class WatchedWorkers(Workers):
         in_a_job = worker.certain or len(group.members) > 1 or (group.world_size or 0) > 1
         if failed and in_a_job and not (worker.alive or self._failure):
             self._failure, self._first_failed = "rank-failed", worker.pid
+            self._first_failed_at = time.time()
             self._troubled_at = min(self._troubled_at, time.monotonic())
             group.monitors.begin("collect")
             if worker.pid not in self._dismissed:

@@ -13,7 +13,7 @@ MISTAKES = {
     "guard_hides_bad_weights": ("numerics.weights-turned-nan", 0, 19, "NaN", False),
     "bad_sample_in_a_deep_model": ("numerics.loss-turned-nan", 1, 37, "followed at step 38", True),
     "deep_model_never_cleared": ("optimizer.never-cleared", None, None, "3 of 3", True),
-    "deep_model_unwrapped_later": ("replicas.forward-bypasses-wrapper", None, ..., "142 of 142", True),
+    "deep_model_unwrapped_later": ("replicas.forward-bypasses-wrapper", None, 40, "142 of 142", True),
     "rate_too_high": ("numerics.loss-exploded", None, ..., "the loss grew", True),
     "scaler_finds_no_scale": ("numerics.scaler-skips-every-step", None, 1, "in a row", True),
     "fused_scaler_finds_no_scale": ("numerics.scaler-skips-every-step", None, 1, "in a row", True),
@@ -43,6 +43,10 @@ MISTAKES = {
 STEPS = {"accumulation": 48, "sharded_optimizer": 48, "gan": 96, "closure": 48, "step_raises_once": 48}
 
 
+def _is_within(step, finding):
+    return bool(step and finding.values.get("after")) and int(finding.values["after"]) < step <= finding.step
+
+
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
 def test_each_mistake_gives_its_one_finding(framework, tmp_path):
     cases, output = forked.run("mistakes.py", framework, tmp_path)
@@ -50,7 +54,10 @@ def test_each_mistake_gives_its_one_finding(framework, tmp_path):
     for name, case in cases.items():
         id, rank, step, text, early = MISTAKES[name]
         assert not any(case.codes), (name, output)
-        found = [(one.id, one.rank, step if step is ... else one.step) for one in case.findings()]
+        # A busy machine may lose a reading. Then the finding gives a range of steps, which must hold the right one.
+        found = [
+            (one.id, one.rank, step if step is ... or _is_within(step, one) else one.step) for one in case.findings()
+        ]
         if found != [(id, rank, step)] or bool(case.findings(finished=False)) != early:
             wrong[name] = found, bool(case.findings(finished=False))
             continue

@@ -252,7 +252,13 @@ def _spending(kind: str, spans: Mapping[int, Span]) -> Finding | None:
     worst = max(losses, key=lambda rank: (losses[rank].measured, losses[rank].share))
     span, loss = spans[worst], losses[worst]
     measure = partial(_spent, kind, 1.0) if loss.measured else partial(_seen, kind)
-    ranks = [rank for rank in sorted(spans) if spans[rank].share(measure) >= span.share(measure) / 2]
+
+    def felt(one: Span) -> float:
+        """On a GPU, only the part of the CPU's wait for which it was idle."""
+        idle = one.probed(kind)
+        return one.share(measure) * (1.0 if idle is None else idle)
+
+    ranks = [rank for rank in sorted(spans) if felt(spans[rank]) >= felt(span) / 2]
     values = _values(span, loss.seconds, loss.share) | {"timed_rank": str(worst)}
     if kind == "compile":
         values["count"] = f"{span.total(lambda window: window.recompiles):.0f}"

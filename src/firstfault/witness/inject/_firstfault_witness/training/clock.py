@@ -78,6 +78,7 @@ class State:
         self.has_optimizer = False
         self.on_device = False
         self.thread = 0  # that ended the latest step
+        self.backward_thread = 0  # that began the first backward pass
         self.ticked_at = 0.0  # by `monotonic`
         self.began: float | None = None
         self.spent: dict[str, float] = {}
@@ -123,6 +124,8 @@ def batch_requested() -> None:
 
 
 def backward_begins(framework: Any, loss: Any) -> None:
+    state.backward_thread = state.backward_thread or get_ident()
+    framework.threaded = framework.threaded or state.backward_thread != get_ident()
     before_backward(framework)
     if not (state.has_optimizer or state.batches) and state.backwards:
         tick()
@@ -186,7 +189,7 @@ def ends_in_lull() -> None:
 def backward_in_lull(framework: Any, output: Any) -> bool:
     """Whether that was all. A loss that is on a GPU, or is not finite, takes the usual way."""
     loss = 0.0 if lull.losses is None else framework.number(output)
-    if state.backwards - state.backwards_at_tick > _MOST_PASSES:
+    if state.backwards - state.backwards_at_tick > _MOST_PASSES or get_ident() != state.backward_thread:
         lull.steps = 0
     if loss is None or not isfinite(loss) or not lull.steps:
         return False

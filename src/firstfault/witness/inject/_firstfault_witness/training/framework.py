@@ -15,6 +15,9 @@ def stride_for(size: int) -> int:
 
 
 class Framework:
+    # Backward passes have begun on several threads. A gradient may then be replaced while we take it, which crashes.
+    threaded = False
+
     # Optimizers and loss scalers.
 
     def groups(self, optimizer: Any) -> list[list[Any]]:
@@ -69,6 +72,7 @@ class Framework:
         raise NotImplementedError
 
     def gradient(self, parameter: Any) -> Any:
+        """None once training is `threaded`. That is tested with no call after it, at which threads could switch."""
         raise NotImplementedError
 
     def address(self, tensor: Any) -> int:

@@ -92,12 +92,13 @@ class Followed:
         self.notes: dict[str, Any] = {}
 
     def is_due(self, count: int) -> bool:
+        often = self.is_slow or self.needed
         if self.tensors <= _FEW:
             gap = min(64, 1 << max(0, count.bit_length() - 3))
         elif self.tensors <= _SEVERAL:
-            gap = min(64 if self.is_slow else 256, 1 << count.bit_length() - 1)
+            gap = min(64 if often else 256, 1 << count.bit_length() - 1)
         else:
-            return count in (1, 4, 16, 64, 256) or count % (64 if self.is_slow else 512) == 0
+            return count in (1, 4, 16, 64, 256) or count % (64 if often else 512) == 0
         return count % gap == 0
 
     def plan(self) -> None:
@@ -215,7 +216,7 @@ def _after(framework: Framework, optimizer: Any) -> None:
 
 
 def inspect(framework: Framework, followed: Followed, optimizer: Any) -> None:
-    if not framework.may_read():
+    if framework.threaded or not framework.may_read():
         return
     places = [
         (group, place, tensor)
@@ -246,6 +247,8 @@ def inspect(framework: Framework, followed: Followed, optimizer: Any) -> None:
     tensors = [item.tensor if item.trainable else None for item in items]
     gradients = [framework.gradient(item.tensor) if item.has_gradient else None for item in inspection.held]
     inspection.census = {}
+    if framework.threaded:  # since this inspection began
+        return
     for item in items:
         item.tensor = item.member = None
     readback.read(framework, tensors + gradients, partial(_read, inspection))

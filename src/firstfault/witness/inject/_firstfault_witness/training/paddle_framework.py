@@ -87,7 +87,7 @@ class Paddle(Framework):
 
     def gradient(self, parameter: Any) -> Any:
         main = vars(parameter).get("main_grad") if hasattr(parameter, "__dict__") else None
-        return parameter._grad_ivar() if main is None else main
+        return None if self.threaded else parameter._grad_ivar() if main is None else main
 
     def address(self, tensor: Any) -> int:
         return int(tensor.data_ptr()) if self._is_plain(tensor) else 0

@@ -88,7 +88,7 @@ class Torch(Framework):
         return is_stock and parameter.dtype in (self._torch.bfloat16, self._torch.float16)
 
     def gradient(self, parameter: Any) -> Any:
-        return parameter.grad if parameter.is_leaf else None  # asking any other would print a warning
+        return parameter.grad if parameter.is_leaf and not self.threaded else None  # any other would print a warning
 
     def address(self, tensor: Any) -> int:
         local = self._local(tensor)

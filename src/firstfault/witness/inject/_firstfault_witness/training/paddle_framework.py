@@ -74,9 +74,11 @@ class Paddle(Framework):
         return self._is_plain(tensor) and tensor._numel() == 1
 
     def number(self, tensor: Any) -> float | None:
+        """Straight from memory, since `item` is a long way round."""
         is_plain = type(tensor) is self._paddle.Tensor and tensor.is_dense() and tensor._is_initialized()
-        is_loss = is_plain and not tensor.ndim and tensor.dtype == self._paddle.float32 and tensor.place.is_cpu_place()
-        return tensor.item() if is_loss else None
+        if is_plain and not tensor.ndim and self._formats.get(tensor.dtype) == "f4" and self.on_host(tensor):
+            return float(sys.modules["ctypes"].c_float.from_address(tensor.data_ptr()).value)
+        return None
 
     def is_sharded(self, parameter: Any) -> bool:
         return bool(getattr(parameter, "is_distributed", False))
@@ -136,8 +138,9 @@ class Paddle(Framework):
             return None
         stride = stride_for(size)
         if self.on_host(tensor):
-            if size == 1 and kind == "f4":  # the loss, at every step
-                return [sys.modules["ctypes"].c_float.from_address(tensor.data_ptr()).value]
+            loss = self.number(tensor)
+            if loss is not None:
+                return [loss]
             values = sys.modules["numpy"].asarray(_Memory(tensor.data_ptr(), kind, min(size, SAMPLE), stride))
             return ((values.astype("u4") << 16).view("f4") if kind == "u2" else values).tolist()
         if not self._has_views(tensor):

@@ -36,12 +36,14 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 # Milliseconds. They are uneven, or the looks could fall on the same part of every training step.
-_TICKS = cycle((250, 131, 223, 163, 241, 109, 197, 149, 233, 179, 127))
+_TICKS = cycle((250, 223, 241, 211, 233, 247, 227))
+_QUICK_TICKS = cycle((250, 131, 223, 163, 241, 109, 197, 149, 233, 179, 127))
 _PATIENCE = 1.0  # seconds for which the script waits for our thread to start or stop
 _THREAD_LIMIT = 48
 _SIGNALS = (*range(1, 32), *range(_signal.SIGRTMIN, _signal.SIGRTMAX + 1))
 
 glances: list[Callable[[], None]] = []  # called at each look around
+hurried = False  # they are wanted more often for now
 
 
 class _Thread:
@@ -169,7 +171,7 @@ def _take_turns(thread: _Thread) -> None:
             set_threshold(threshold)
         if gone:
             return
-        asked = wait(next(_TICKS))
+        asked = wait(next(_QUICK_TICKS if hurried else _TICKS))
 
 
 def _waiter() -> Any:

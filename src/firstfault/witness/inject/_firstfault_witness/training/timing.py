@@ -9,7 +9,7 @@ from _thread import allocate_lock
 from sys import _getframe
 from time import monotonic, thread_time
 
-from _firstfault_witness import identity, link, procfs, stacks, transfers
+from _firstfault_witness import identity, link, listener, procfs, stacks, transfers
 from _firstfault_witness.training import clock, compiles, device_time, hooks, loaders, models, profiler
 from _firstfault_witness.training.compiles import Recompiled
 
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 _SHORTEST, _LONGEST = 0.5, 120.0  # seconds of a window, which grows with the job
 _GROWTH = 32
-_LOOKS, _RAREST = 300, 0.7  # a longer job needs fewer looks a second, down to one in so many seconds
+_QUICK_FOR = 20.0  # seconds, in which a short job needs every look
+_LOOKS, _RAREST = 100, 0.7  # a longer job needs fewer looks a second, down to one in so many seconds
 _WEIGHT = 1.0  # the most seconds that one look stands for; a longer gap may be a pause of the whole process
 _SUSPECT = 0.15  # of the time in waits, above which each step is timed on the GPU
 _PLACES = 8
@@ -130,6 +131,7 @@ def _runs_ahead() -> bool:
 
 def _glance() -> None:
     now = monotonic()
+    listener.hurried = _state.latest is not None and now - _state.began < _QUICK_FOR
     if _state.latest is None or now - _state.looked_at < min((now - _state.began) / _LOOKS, _RAREST):
         return
     seconds, _state.looked_at = min(now - _state.looked_at, _WEIGHT), now

@@ -25,7 +25,7 @@ LAUNCHERS = {"torch": (RUN, TORCHRUN), "paddle": (PADDLE, PADDLE_LAUNCH)}
 LAYERS, STEP = 150, 0.020  # each has a weight and a bias
 EARLY, LATE = 256, 768  # the checks read most in the first steps, and then all recurs every 512
 FEW, MANY = 2_000, 50_000
-MOST_RATIO, MOST_AT_FIRST, MOST_GROWTH = 1.01, 0.25, 1.0  # the last two in seconds and MB
+MOST_RATIO, MOST_GROWTH = 1.01, 1.0  # the second in MB
 
 Marks = dict[str, dict[str, float]]  # totals, by the step
 
@@ -59,13 +59,7 @@ def measure_step(framework: str, rounds: int) -> Iterator[tuple[str, bool]]:
             watching = per_step(unchecked, first, last)["own thread"]  # for crashes and hangs
             added["own thread"] -= watching
             cost = sum(added.values())
-            if first == 1:
-                figure, met = (
-                    f"{cost * (last - first):.3f} s in all, target {MOST_AT_FIRST}",
-                    cost * last <= MOST_AT_FIRST,
-                )
-            else:
-                figure, met = f"target {MOST_RATIO}", 1 + cost / STEP <= MOST_RATIO
+            figure, met = f"{cost * (last - first):.2f} s in all, target {MOST_RATIO}", 1 + cost / STEP <= MOST_RATIO
             name = f"{framework}, {'one rank' if ranks == 1 else 'data-parallel'}, steps {first + 1} to {last}"
             parts = ", ".join(f"{place} {seconds * 1e6:.0f}" for place, seconds in added.items())
             wall = statistics.median(ours["wall"] for ours, _ in means)  # the checks look closer at long steps

@@ -106,7 +106,7 @@ def test_a_script_sees_what_it_would_without_the_witness(jobs, command):
     assert "gave up" not in ours.err
 
 
-def test_waits_are_counted_once_and_those_of_evaluation_apart(jobs):
+def test_waits_are_counted_once_and_evaluation_is_not_taken_for_training(jobs):
     script = """
 from _firstfault_witness.training import clock, loaders
 now = 0
@@ -125,7 +125,7 @@ step(fw.ones(4))
 for x in DataLoader(Nested(), None):
     step(x)
     list(DataLoader(Rows(takes(10)), 2))
-print(clock.state.spent["loader"], loaders.state.training_wait, loaders.state.training.trained)
+print(clock.state.spent["loader"], loaders.state.training.trained)
 
 seen = []
 loaders.at_batch.add(lambda run, _, batch: seen.append(run.indices == batch[:, 0].tolist()))
@@ -139,4 +139,4 @@ print(seen)
 """
     job = jobs.launch(SETUP["run"] + ROWS + script, ranks=1).wait()
 
-    assert job.out.splitlines() == ["1328.0 1008.0 4", "[True, True, True]"], job.err
+    assert job.out.splitlines() == ["1328.0 4", "[True, True, True]"], job.err

@@ -42,7 +42,6 @@ class Pass:
         self.ended = False  # the latest request got no batch
         self.inner = False  # it feeds another loader
         self.unused = 0  # batches that came since a backward pass
-        self.waited = 0.0  # for those, and for the workers to start
         self.backwards = -1  # the clock's count when the latest came
         self.rounds = 0  # how many times in a row it has been read between backward passes
 
@@ -54,7 +53,6 @@ class Pass:
 class State:
     def __init__(self) -> None:
         self.training: Pass | None = None  # the latest that was trained on
-        self.training_wait = 0.0  # seconds of the clock's `loader` that were not for evaluation
         self.calls: dict[
             int, tuple[float, Pass | None, object]
         ] = {}  # by thread: its outermost call, and when it began
@@ -178,7 +176,6 @@ def _came_in_lull(run: Any, batch: Any) -> Any:
     seconds = monotonic() - state.asked_at if state.asked_at else 0.0
     spent, state.asked_at = clock.state.spent, 0.0
     spent["loader"] = spent.get("loader", 0.0) + seconds
-    state.training_wait += seconds
     clock.state.batches += 1
     run.batches, run.trained = run.batches + 1, run.trained + 1
     run.indices = run.drawn.popleft() if run.drawn else None
@@ -238,30 +235,21 @@ def _is_loader(frame: Any) -> bool:
     return stacks.name_of(frame)[0].startswith(("torch.utils.data.", "torchdata.", "paddle.io."))
 
 
-def _end(began: float, ended: float) -> float:
-    """The seconds of a call that the clock has counted."""
-    before = clock.state.spent.get("loader", 0.0)
-    clock.spend("loader", ended - began)
-    return clock.state.spent.get("loader", 0.0) - before
-
-
 def _raise() -> None:
     """Accounts for this thread's latest call, if that raised."""
     ended = _raised_at.pop(get_ident(), None)
     if ended is None or get_ident() not in state.calls:
         return
     began, run, _ = state.calls.pop(get_ident())
-    seconds = _end(began, ended)
+    clock.spend("loader", ended - began)
     if run is not None:
         run.ended = True
         if run.drawn:  # the script may catch the error and ask for the next batch
             run.indices = run.drawn.popleft()
-        if run.trained * 2 > run.batches:  # stopping the workers is part of an epoch's cost
-            state.training_wait += seconds
 
 
 def _return(call: _Call, result: Any) -> None:
-    seconds = _end(state.calls.pop(get_ident())[0], monotonic())
+    clock.spend("loader", monotonic() - state.calls.pop(get_ident())[0])
     run: Any = (_passes.get(call.instance) or _passes.get(result)).get("pass")
     if run is None:
         return
@@ -276,14 +264,13 @@ def _return(call: _Call, result: Any) -> None:
         if run.batches == 1:
             at_pass(run, call.iterator)
         at_batch(run, call.iterator, result)
-    run.waited += seconds
 
 
 def _feed(run: Pass) -> None:
     backwards = clock.state.backwards
     if state.backwards != backwards:
         for other in state.feeding:
-            other.unused, other.waited = 0, 0.0
+            other.unused = 0
         state.previous, state.backwards, state.feeding = state.backwards, backwards, [run]
     if run.backwards != backwards:
         run.rounds = run.rounds + 1 if run.backwards == state.previous else 1
@@ -311,9 +298,6 @@ def _backward_begins(*_: object) -> None:
         main = state.training if state.training in going else going[-1]
     for run in feeding:
         if run is main or run.rounds > 1:  # loaders that are zipped are all read for each step
-            share = run.waited / run.unused
-            state.training_wait += share
-            run.waited -= share
             run.unused -= 1
     main.trained += 1
     if main is not state.training:

@@ -119,6 +119,6 @@ def test_the_call_that_meets_a_gpu_error_is_the_last(outcomes):
 def test_values_that_never_arrive_take_no_more_memory_and_give_no_finding(outcomes):
     before, after = outcomes.returned("long:never")
 
-    assert after - before < 400  # one for each step
+    assert after - before < 200  # in 400 steps
     assert outcomes.readings("long:never", Steps)[-1].count == 800
     assert outcomes.findings("long:never") == outcomes.findings("nan_loss:never") == []

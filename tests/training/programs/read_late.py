@@ -144,6 +144,8 @@ def failed():
 def long():
     """The objects that are alive after each of two stretches."""
     readback._MOST_WAITING, run, counts = 200, Run(), []
+    inputs = fw.ones([4, 12])  # made once, since Paddle's own `to_tensor` leaks a list at each call
+    run.loss = lambda: (run.model(inputs) - 1).square().mean()
     for _ in range(2):
         run.train(400)
         gc.collect()

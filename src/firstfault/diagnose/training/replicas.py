@@ -140,16 +140,15 @@ class _Model:
         if reason == "parameters-outside-wrapper":
             differing = [at for at in differing if at in first.outside]
         odd = [rank for side in sides[1:] for rank in side] if 2 * len(sides[0]) > len(latest) else []
-        exact = first.sentinel in differing and any(count == _parted_at(parted) - 1 for count, _ in first.trail)
-        alike_at = _first(self._base or parted).step
-        exact |= _parted_at(parted) - 1 <= _first(self._base or parted).count
+        base, parting = _first(self._base or parted), _parted_at(parted) - 1  # the count whose step parted them
+        exact = parting <= base.count or (first.sentinel in differing and parting in dict(first.trail))
         names = [self._names[at] for at in differing[:3] if at < len(self._names)]
         rates = {one.rates: rank for rank, one in reversed(list(parted.items()))}
         known = {
             "names": values.names(names, len(differing)),
             "count": str(len(_differing(latest))),
             "total": str(len(first.weights)),
-            "after": str(alike_at - 1) if not exact else "",
+            "after": "" if exact else str(base.step - 1),
             "checked_at": str(_first(latest).step),
             "sides": " | ".join(units.spans(side) for side in sides[:4]) + " | ..." * (len(sides) > 4),
             "odd": units.spans(odd),
@@ -165,7 +164,7 @@ class _Model:
             confidence="confirmed" if first.wrapped else "likely",
             rank=odd[0] if len(odd) == 1 else None,
             ranks=tuple(odd),
-            step=max(1, first.step - first.count + _parted_at(parted) - 1),
+            step=max(1, first.step - first.count + parting),
             values=known,
             frames=first.frames,
         )
